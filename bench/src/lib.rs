@@ -1,0 +1,1 @@
+//! Larch beside Apache Kafka, under the same load.

@@ -1,0 +1,1 @@
+//! An async Kafka client, and Larch's producer, consumer and admin programs.

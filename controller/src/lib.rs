@@ -1,0 +1,1 @@
+//! Larch's cluster metadata, as a state machine on Raft.

@@ -1,0 +1,181 @@
+//! Kafka's four codecs, in the framings that its clients use. Every output has a cap.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::str::FromStr;
+
+use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+
+/// Java frames Snappy in blocks behind this magic and two version numbers; librdkafka does not.
+const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const XERIAL_VERSIONS: &[u8] = &[0, 0, 0, 1, 0, 0, 0, 1];
+const XERIAL_BLOCK_BYTES: usize = 32 << 10;
+
+/// How a batch's records are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Codec {
+    #[default]
+    None = 0,
+    Gzip = 1,
+    Snappy = 2,
+    Lz4 = 3,
+    Zstd = 4,
+}
+
+/// Why compressed records cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum DecompressError {
+    #[error("the records decompress to more than {limit_bytes} bytes")]
+    TooLarge { limit_bytes: usize },
+    #[error("the records are not valid {codec}: {cause}")]
+    Corrupt { codec: Codec, cause: String },
+}
+
+impl Codec {
+    /// Every codec, in the order of its id.
+    pub const ALL: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
+
+    /// The codec with this id in a batch's attributes.
+    pub fn from_id(id: u8) -> Option<Codec> {
+        Self::ALL.get(usize::from(id)).copied()
+    }
+
+    /// Kafka's name for the codec.
+    pub fn name(self) -> &'static str {
+        ["none", "gzip", "snappy", "lz4", "zstd"][self as usize]
+    }
+
+    /// Appends `plain`, compressed, to `out`. Without a `level` the codec's default applies;
+    /// Snappy and LZ4 have only one.
+    pub fn compress(self, plain: &[u8], level: Option<i32>, out: &mut Vec<u8>) {
+        self.try_compress(plain, level, out).expect("compressing into memory cannot fail");
+    }
+
+    fn try_compress(self, plain: &[u8], level: Option<i32>, out: &mut Vec<u8>) -> io::Result<()> {
+        match self {
+            Codec::None => out.extend_from_slice(plain),
+            Codec::Gzip => {
+                let level = level.and_then(|level| u32::try_from(level).ok()).unwrap_or(6).min(9);
+                let mut gzip = flate2::write::GzEncoder::new(out, flate2::Compression::new(level));
+                gzip.write_all(plain)?;
+                gzip.finish()?;
+            }
+            Codec::Snappy => {
+                out.extend_from_slice(XERIAL_MAGIC);
+                out.extend_from_slice(XERIAL_VERSIONS);
+                let mut snappy = snap::raw::Encoder::new();
+                for block in plain.chunks(XERIAL_BLOCK_BYTES) {
+                    let packed = snappy.compress_vec(block)?;
+                    out.extend_from_slice(&(packed.len() as u32).to_be_bytes());
+                    out.extend_from_slice(&packed);
+                }
+            }
+            Codec::Lz4 => {
+                // Java's reader takes independent blocks only.
+                let info = FrameInfo::new()
+                    .block_size(BlockSize::Max64KB)
+                    .block_mode(BlockMode::Independent);
+                let mut lz4 = FrameEncoder::with_frame_info(info, out);
+                lz4.write_all(plain)?;
+                lz4.finish()?;
+            }
+            Codec::Zstd => out.extend(zstd::bulk::compress(plain, level.unwrap_or(3))?),
+        }
+        Ok(())
+    }
+
+    /// Decompresses `packed`, giving up as soon as the output would pass `limit_bytes`.
+    pub fn decompress(self, packed: &[u8], limit_bytes: usize) -> Result<Vec<u8>, DecompressError> {
+        let mut out = Vec::with_capacity(packed.len().saturating_mul(4).min(limit_bytes));
+        let fits = match self {
+            Codec::None => read_capped(packed, limit_bytes, &mut out),
+            Codec::Gzip => {
+                read_capped(flate2::bufread::MultiGzDecoder::new(packed), limit_bytes, &mut out)
+            }
+            Codec::Snappy => unsnap(packed, limit_bytes, &mut out),
+            Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit_bytes, &mut out),
+            Codec::Zstd => zstd::Decoder::with_buffer(packed)
+                .and_then(|zstd| read_capped(zstd, limit_bytes, &mut out)),
+        };
+        match fits {
+            Ok(true) => Ok(out),
+            Ok(false) => Err(DecompressError::TooLarge { limit_bytes }),
+            Err(cause) => Err(DecompressError::Corrupt { codec: self, cause: cause.to_string() }),
+        }
+    }
+}
+
+/// Returns whether the whole input fitted.
+fn read_capped(mut from: impl Read, limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+    from.by_ref().take(limit_bytes as u64).read_to_end(out)?;
+    Ok(out.len() < limit_bytes || from.read(&mut [0])? == 0)
+}
+
+/// Returns whether the whole input fitted.
+fn unsnap(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+    let mut block = |block: &[u8]| -> io::Result<bool> {
+        let (start, length) = (out.len(), snap::raw::decompress_len(block)?);
+        if length > limit_bytes - start {
+            return Ok(false);
+        }
+        out.resize(start + length, 0);
+        snap::raw::Decoder::new().decompress(block, &mut out[start..])?;
+        Ok(true)
+    };
+    let Some(framed) = packed.strip_prefix(XERIAL_MAGIC) else { return block(packed) };
+    let cut_short = || io::Error::other("a block is cut short");
+    let mut rest = framed.get(XERIAL_VERSIONS.len()..).ok_or_else(cut_short)?;
+    while !rest.is_empty() {
+        let (length, tail) = rest.split_first_chunk().ok_or_else(cut_short)?;
+        let length = u32::from_be_bytes(*length) as usize;
+        let (this, tail) = tail.split_at_checked(length).ok_or_else(cut_short)?;
+        if !block(this)? {
+            return Ok(false);
+        }
+        rest = tail;
+    }
+    Ok(true)
+}
+
+impl fmt::Display for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Codec {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Codec, String> {
+        Self::ALL
+            .into_iter()
+            .find(|codec| codec.name() == name)
+            .ok_or_else(|| format!("{name:?} is not a codec; use none, gzip, snappy, lz4 or zstd"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_codec_stops_one_byte_past_the_limit() {
+        let plain: Vec<u8> = (0..200_000u32).map(|n| (n % 251) as u8).collect();
+        for codec in Codec::ALL {
+            let mut packed = Vec::new();
+            codec.compress(&plain, None, &mut packed);
+            assert_eq!(codec.decompress(&packed, plain.len()).unwrap(), plain, "{codec}");
+            let limit_bytes = plain.len() - 1;
+            let refused = codec.decompress(&packed, limit_bytes);
+            assert_eq!(refused, Err(DecompressError::TooLarge { limit_bytes }), "{codec}");
+        }
+    }
+
+    #[test]
+    fn snappy_is_read_without_its_framing_too() {
+        let packed = snap::raw::Encoder::new().compress_vec(b"larch larch larch").unwrap();
+        assert_eq!(Codec::Snappy.decompress(&packed, 100).unwrap(), b"larch larch larch");
+    }
+}

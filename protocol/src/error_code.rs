@@ -1,0 +1,117 @@
+//! Kafka's error codes: number, name, whether a retry can help, and what each means.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An error code from Kafka's protocol. Codes without a constant here are kept as numbers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ErrorCode(pub i16);
+
+macro_rules! codes {
+    ($($name:ident = $code:literal, $retriable:literal, $meaning:literal;)*) => {
+        impl ErrorCode {
+            $(#[doc = $meaning] pub const $name: ErrorCode = ErrorCode($code);)*
+
+            fn facts(self) -> Option<(&'static str, bool, &'static str)> {
+                match self.0 {
+                    $($code => Some((stringify!($name), $retriable, $meaning)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+impl ErrorCode {
+    /// Whether this is anything but [`ErrorCode::NONE`].
+    pub fn is_error(self) -> bool {
+        self != Self::NONE
+    }
+
+    /// Whether the same request may succeed later.
+    pub fn is_retriable(self) -> bool {
+        self.facts().is_some_and(|(_, retriable, _)| retriable)
+    }
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.facts() {
+            Some((name, _, meaning)) => write!(f, "{meaning} ({name})"),
+            None => write!(f, "Kafka error {}", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.facts() {
+            Some((name, ..)) => f.write_str(name),
+            None => write!(f, "ErrorCode({})", self.0),
+        }
+    }
+}
+
+codes! {
+    UNKNOWN_SERVER_ERROR = -1, false, "the broker met an unexpected error";
+    NONE = 0, false, "no error";
+    OFFSET_OUT_OF_RANGE = 1, false, "the offset lies outside the partition's log";
+    CORRUPT_MESSAGE = 2, true, "a batch is damaged";
+    UNKNOWN_TOPIC_OR_PARTITION = 3, true, "no such topic or partition";
+    INVALID_FETCH_SIZE = 4, false, "the fetch size is not valid";
+    LEADER_NOT_AVAILABLE = 5, true, "the partition has no leader now";
+    NOT_LEADER_OR_FOLLOWER = 6, true, "this broker does not lead the partition";
+    REQUEST_TIMED_OUT = 7, true, "the request timed out on the broker";
+    BROKER_NOT_AVAILABLE = 8, false, "the broker is not available";
+    REPLICA_NOT_AVAILABLE = 9, true, "the broker has no live replica of the partition";
+    MESSAGE_TOO_LARGE = 10, false, "the batch is larger than the topic accepts";
+    NETWORK_EXCEPTION = 13, true, "the connection ended before the reply";
+    COORDINATOR_LOAD_IN_PROGRESS = 14, true, "the coordinator is still loading";
+    COORDINATOR_NOT_AVAILABLE = 15, true, "no coordinator is available";
+    NOT_COORDINATOR = 16, true, "this broker is not the coordinator";
+    INVALID_TOPIC_EXCEPTION = 17, false, "the topic name is not valid";
+    RECORD_LIST_TOO_LARGE = 18, false, "the batch is larger than a segment";
+    NOT_ENOUGH_REPLICAS = 19, true, "too few replicas are in sync";
+    NOT_ENOUGH_REPLICAS_AFTER_APPEND = 20, true, "the batch was written, but too few replicas are in sync";
+    INVALID_REQUIRED_ACKS = 21, false, "acks must be 0, 1 or all";
+    TOPIC_AUTHORIZATION_FAILED = 29, false, "access to the topic is denied";
+    CLUSTER_AUTHORIZATION_FAILED = 31, false, "access to the cluster is denied";
+    INVALID_TIMESTAMP = 32, false, "a timestamp lies outside the range that the topic accepts";
+    UNSUPPORTED_VERSION = 35, false, "the broker does not serve this version of the request";
+    TOPIC_ALREADY_EXISTS = 36, false, "the topic exists already";
+    INVALID_PARTITIONS = 37, false, "the number of partitions is not valid";
+    INVALID_REPLICATION_FACTOR = 38, false, "the replication factor is not valid";
+    INVALID_REPLICA_ASSIGNMENT = 39, false, "the replica assignment is not valid";
+    INVALID_CONFIG = 40, false, "the configuration is not valid";
+    NOT_CONTROLLER = 41, true, "this broker is not the controller";
+    INVALID_REQUEST = 42, false, "the request is not valid";
+    UNSUPPORTED_FOR_MESSAGE_FORMAT = 43, false, "the record format does not allow this request";
+    POLICY_VIOLATION = 44, false, "a policy of the cluster forbids this";
+    OUT_OF_ORDER_SEQUENCE_NUMBER = 45, false, "the producer's sequence number is out of order";
+    DUPLICATE_SEQUENCE_NUMBER = 46, false, "the producer's sequence number was seen before";
+    INVALID_PRODUCER_EPOCH = 47, false, "the producer's epoch is stale";
+    INVALID_TXN_STATE = 48, false, "the transaction's state does not allow this";
+    KAFKA_STORAGE_ERROR = 56, true, "the partition's log directory is offline or full";
+    LOG_DIR_NOT_FOUND = 57, false, "the broker has no such log directory";
+    UNKNOWN_PRODUCER_ID = 59, false, "the broker does not know the producer";
+    FETCH_SESSION_ID_NOT_FOUND = 70, true, "no such fetch session";
+    INVALID_FETCH_SESSION_EPOCH = 71, true, "the fetch session's epoch is wrong";
+    LISTENER_NOT_FOUND = 72, true, "the leader has no listener of this name";
+    TOPIC_DELETION_DISABLED = 73, false, "deleting topics is turned off";
+    FENCED_LEADER_EPOCH = 74, true, "the client's leader epoch is older than the broker's";
+    UNKNOWN_LEADER_EPOCH = 75, true, "the client's leader epoch is newer than the broker's";
+    UNSUPPORTED_COMPRESSION_TYPE = 76, false, "this version of the request cannot carry the codec";
+    STALE_BROKER_EPOCH = 77, false, "the broker's epoch is stale";
+    OFFSET_NOT_AVAILABLE = 78, true, "the new leader's high watermark has not caught up";
+    INVALID_RECORD = 87, false, "a record or batch is not valid";
+    THROTTLING_QUOTA_EXCEEDED = 89, true, "a quota is used up";
+    PRODUCER_FENCED = 90, false, "a newer producer has the same transactional id";
+    INVALID_UPDATE_VERSION = 95, false, "the state changed meanwhile";
+    UNKNOWN_TOPIC_ID = 100, true, "no topic has this id";
+    BROKER_ID_NOT_REGISTERED = 102, false, "no broker has this id";
+    INCONSISTENT_TOPIC_ID = 103, true, "the topic's id has changed";
+    INCONSISTENT_CLUSTER_ID = 104, false, "the node belongs to another cluster";
+    MISMATCHED_ENDPOINT_TYPE = 114, false, "the request was meant for another kind of endpoint";
+    UNSUPPORTED_ENDPOINT_TYPE = 115, false, "the kind of endpoint is unknown";
+}

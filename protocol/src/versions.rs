@@ -1,0 +1,84 @@
+//! The requests that a broker advertises, their versions, and the largest frame of each.
+//!
+//! A request is listed here only once the broker serves it.
+
+use std::ops::RangeInclusive;
+
+use crate::wire::{self, ApiDescriptor};
+
+/// A decoded request can be ten times its frame, so only Produce may send a large one.
+const CONTROL_BYTES: usize = 8 << 20;
+const SMALL_BYTES: usize = 64 << 10;
+
+macro_rules! apis {
+    ($($name:ident = $descriptor:ident, $versions:expr, $frame_bytes_max:expr;)*) => {
+        /// A request that the broker serves.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(missing_docs)]
+        pub enum Api { $($name),* }
+
+        impl Api {
+            /// Every request that the broker serves.
+            pub const ALL: &[Api] = &[$(Api::$name),*];
+
+            /// Kafka's name for the request.
+            pub fn name(self) -> &'static str {
+                match self { $(Api::$name => stringify!($name)),* }
+            }
+
+            /// The versions that the broker advertises.
+            pub fn versions(self) -> RangeInclusive<i16> {
+                match self { $(Api::$name => $versions),* }
+            }
+
+            /// The largest frame of this request, whatever the configured limit.
+            pub fn frame_bytes_max(self) -> usize {
+                match self { $(Api::$name => $frame_bytes_max),* }
+            }
+
+            fn descriptor(self) -> &'static ApiDescriptor {
+                match self { $(Api::$name => &wire::$descriptor),* }
+            }
+        }
+    };
+}
+
+apis! {
+    // Older librdkafka turns compression off unless Produce 0 is advertised (KAFKA-18659).
+    Produce = PRODUCE_API_DESCRIPTOR, 0..=11, usize::MAX;
+    Fetch = FETCH_API_DESCRIPTOR, 4..=12, CONTROL_BYTES;
+    ListOffsets = LIST_OFFSETS_API_DESCRIPTOR, 1..=7, CONTROL_BYTES;
+    Metadata = METADATA_API_DESCRIPTOR, 0..=12, CONTROL_BYTES;
+    // Older librdkafka turns LZ4 off unless FindCoordinator 0 is advertised.
+    FindCoordinator = FIND_COORDINATOR_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
+    ApiVersions = API_VERSIONS_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
+    CreateTopics = CREATE_TOPICS_API_DESCRIPTOR, 2..=7, CONTROL_BYTES;
+    DeleteTopics = DELETE_TOPICS_API_DESCRIPTOR, 1..=6, CONTROL_BYTES;
+    DeleteRecords = DELETE_RECORDS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
+    InitProducerId = INIT_PRODUCER_ID_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
+    OffsetForLeaderEpoch = OFFSET_FOR_LEADER_EPOCH_API_DESCRIPTOR, 2..=4, CONTROL_BYTES;
+    DescribeConfigs = DESCRIBE_CONFIGS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
+    AlterConfigs = ALTER_CONFIGS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
+    CreatePartitions = CREATE_PARTITIONS_API_DESCRIPTOR, 0..=3, CONTROL_BYTES;
+    IncrementalAlterConfigs = INCREMENTAL_ALTER_CONFIGS_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
+    DescribeCluster = DESCRIBE_CLUSTER_API_DESCRIPTOR, 0..=2, SMALL_BYTES;
+}
+
+impl Api {
+    /// The request with this key, if the broker serves it.
+    pub fn from_key(key: i16) -> Option<Api> {
+        Self::ALL.iter().copied().find(|api| api.key() == key)
+    }
+
+    /// The request's key on the wire.
+    pub fn key(self) -> i16 {
+        self.descriptor().api_key.value()
+    }
+
+    /// Whether the broker answers this version. Produce below 3 is advertised but carries record
+    /// formats that Larch does not store.
+    pub fn serves(self, version: i16) -> bool {
+        self.versions().contains(&version)
+            && self.descriptor().supported_versions.contains(wire::ApiVersion::new(version))
+    }
+}

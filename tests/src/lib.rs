@@ -1,0 +1,1 @@
+//! Tests of Larch with real processes, real clients and real faults.
