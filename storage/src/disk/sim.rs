@@ -1,1 +1,0 @@
-//! A disk in memory that fails on request.
