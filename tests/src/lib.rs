@@ -1,1 +1,24 @@
-//! Tests of Larch with real processes, real clients and real faults.
+//! Runs Larch, Apache Kafka and their clients as real processes, for the tests and the benchmark.
+//!
+//! Invariant: everything listens on loopback, every wait has a limit, and no child outlives the
+//! process that started it. A failure here is a failed test, so functions panic with the cause.
+#![warn(missing_docs)]
+
+mod broker;
+mod kafka;
+mod larch;
+pub mod locate;
+mod pki;
+mod port;
+mod process;
+pub mod raw;
+mod wait;
+
+pub use broker::{Broker, Transport};
+pub use kafka::{Kafka, KafkaBuilder, java_client_properties, java_tool};
+pub use larch::{Larch, LarchBuilder};
+pub use locate::program;
+pub use pki::Pki;
+pub use port::Port;
+pub use process::{Output, Process, Run};
+pub use wait::{PATIENCE, wait_for, wait_until, wait_within};

@@ -1,0 +1,331 @@
+//! A `larch-broker` process with its own folder, ports and certificate.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::process::tail;
+use crate::{Broker, Output, PATIENCE, Pki, Port, Process, Transport, program, wait_for};
+
+/// How a [`Larch`] is started. Relative paths are relative to its folder.
+#[derive(Clone, Debug)]
+pub struct LarchBuilder {
+    parent: PathBuf,
+    metadata_dir: PathBuf,
+    log_dirs: Vec<PathBuf>,
+    toml: String,
+    env: Vec<(String, String)>,
+    wrapper: Vec<OsString>,
+    binary: Option<PathBuf>,
+}
+
+impl LarchBuilder {
+    /// Makes the broker's folder inside `parent`, in place of the system's temporary folder.
+    pub fn inside(mut self, parent: impl Into<PathBuf>) -> Self {
+        self.parent = parent.into();
+        self
+    }
+
+    /// Sets `metadata_dir`; the default is `meta`.
+    pub fn metadata_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.metadata_dir = dir.into();
+        self
+    }
+
+    /// Sets `log_dirs`; the default is `logs` alone.
+    pub fn log_dirs(mut self, dirs: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        self.log_dirs = dirs.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Adds to the config file, after the harness's own top-level keys: dotted keys such as
+    /// `topics.partitions = 4`, or whole tables.
+    pub fn toml(mut self, lines: &str) -> Self {
+        self.toml += &format!("{lines}\n");
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Runs the broker under a command such as `strace -f` or `prlimit --nofile=64`.
+    pub fn wrapper(mut self, words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.wrapper = words.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Runs this program, in place of the `larch-broker` beside the running executable.
+    pub fn binary(mut self, path: impl Into<PathBuf>) -> Self {
+        self.binary = Some(path.into());
+        self
+    }
+
+    /// Starts the broker and waits until it is ready.
+    #[track_caller]
+    pub fn start(self) -> Larch {
+        let mut larch = self.prepare();
+        larch.restart();
+        larch
+    }
+
+    /// Writes the broker's files and starts nothing.
+    pub fn prepare(self) -> Larch {
+        let dir = TempDir::with_prefix_in("larch-", &self.parent).unwrap();
+        let pki = Pki::create(dir.path());
+        let [plain, tls, http] = std::array::from_fn(|_| Port::reserve());
+        let earlier_log = String::new();
+        let larch = Larch { process: None, setup: self, dir, pki, plain, tls, http, earlier_log };
+        larch.write_config();
+        larch
+    }
+}
+
+/// A broker that can be stopped and started again on the same ports and data. Dropping it kills
+/// it and removes its folder; if the test has failed, its log is printed.
+#[derive(Debug)]
+pub struct Larch {
+    process: Option<Process>,
+    setup: LarchBuilder,
+    dir: TempDir,
+    pki: Pki,
+    plain: Port,
+    tls: Port,
+    http: Port,
+    earlier_log: String,
+}
+
+impl Larch {
+    /// Starts a broker with default settings.
+    #[track_caller]
+    pub fn start() -> Larch {
+        Larch::builder().start()
+    }
+
+    /// Default settings, to be changed.
+    pub fn builder() -> LarchBuilder {
+        LarchBuilder {
+            parent: std::env::temp_dir(),
+            metadata_dir: "meta".into(),
+            log_dirs: vec!["logs".into()],
+            toml: String::new(),
+            env: Vec::new(),
+            wrapper: Vec::new(),
+            binary: None,
+        }
+    }
+
+    /// Changes the settings for the next start, and rewrites the config file.
+    pub fn reconfigure(&mut self, change: impl FnOnce(LarchBuilder) -> LarchBuilder) {
+        self.setup = change(self.setup.clone());
+        self.write_config();
+    }
+
+    /// Starts the broker and waits until it is ready. If it is running, it is stopped first.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        if self.is_running() {
+            self.stop();
+        }
+        self.launch();
+        wait_for("the broker to be ready", || {
+            assert!(self.is_running(), "the broker ended before it was ready");
+            self.events().iter().any(|event| event["message"] == "ready").then_some(())
+        });
+    }
+
+    /// Starts the broker without waiting for it.
+    pub fn launch(&mut self) {
+        assert!(!self.is_running(), "the broker is running already");
+        self.earlier_log = self.log();
+        let _ = fs::remove_file(self.pid_file());
+        let mut words = self.setup.wrapper.clone();
+        if !words.is_empty() {
+            // A wrapper may fork, so the process that becomes the broker notes its own id.
+            words.extend(["sh", "-c", r#"echo $$ >"$0" && exec "$@""#].map(OsString::from));
+            words.push(self.pid_file().into());
+        }
+        words.push(self.setup.binary.clone().unwrap_or_else(|| program("larch-broker")).into());
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).arg("--config").arg(self.config_file());
+        command.env_remove("RUST_LOG").envs(self.setup.env.clone());
+        self.process = Some(Process::spawn(&mut command));
+    }
+
+    /// Whether the broker has been started and has not ended.
+    pub fn is_running(&mut self) -> bool {
+        self.process.as_mut().is_some_and(|process| process.status().is_none())
+    }
+
+    /// Sends the broker a signal.
+    pub fn signal(&self, signal: Signal) {
+        signal::kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Waits for the broker to end.
+    #[track_caller]
+    pub fn wait(&mut self) -> Output {
+        self.process.as_mut().expect("the broker was started").wait()
+    }
+
+    /// Ends the broker with SIGKILL.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        assert!(self.is_running(), "the broker had ended by itself");
+        self.signal(Signal::SIGKILL);
+        self.wait();
+    }
+
+    /// Ends the broker with SIGTERM, and asserts that it exits with 0.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        assert!(self.is_running(), "the broker had ended by itself");
+        self.signal(Signal::SIGTERM);
+        self.wait().success();
+    }
+
+    /// The broker's folder.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Its config file.
+    pub fn config_file(&self) -> PathBuf {
+        self.dir().join("larch.toml")
+    }
+
+    /// Its certificate, key and authority.
+    pub fn pki(&self) -> &Pki {
+        &self.pki
+    }
+
+    /// Its metadata directory.
+    pub fn metadata_dir(&self) -> PathBuf {
+        self.dir().join(&self.setup.metadata_dir)
+    }
+
+    /// Its log directories.
+    pub fn log_dirs(&self) -> Vec<PathBuf> {
+        self.setup.log_dirs.iter().map(|dir| self.dir().join(dir)).collect()
+    }
+
+    /// A partition's segment files, oldest first.
+    pub fn segments(&self, topic: &str, partition: i32) -> Vec<PathBuf> {
+        let folders = self.log_dirs().into_iter().map(|d| d.join(format!("{topic}-{partition}")));
+        let entries = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+        let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
+        paths.sort();
+        paths
+    }
+
+    /// What the broker has written to standard error, over all of its starts.
+    pub fn log(&self) -> String {
+        self.earlier_log.clone() + &self.process.as_ref().map(Process::stderr).unwrap_or_default()
+    }
+
+    /// The log lines of the latest start, as JSON objects with `level`, `message` and fields.
+    pub fn events(&self) -> Vec<Value> {
+        let log = self.process.as_ref().map(Process::stderr).unwrap_or_default();
+        log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// The `host:port` of the HTTP listener.
+    pub fn http_address(&self) -> String {
+        self.http.address()
+    }
+
+    /// The status and body of a GET from the HTTP listener.
+    #[track_caller]
+    pub fn http_get(&self, path: &str) -> (u16, String) {
+        let mut stream = TcpStream::connect(self.http_address()).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        // HTTP/1.0, so that the body is not chunked and ends with the connection.
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").expect("an HTTP reply");
+        (head.split(' ').nth(1).and_then(|status| status.parse().ok()).unwrap(), body.into())
+    }
+
+    /// The sum of the series called `name` that carry all of `labels`, if there is any.
+    #[track_caller]
+    pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+        let (_, page) = self.http_get("/metrics");
+        let values = page.lines().filter_map(|line| {
+            let (series, value) = line.rsplit_once(' ')?;
+            let has =
+                |(label, value): &(&str, &str)| series.contains(&format!("{label}={value:?}"));
+            let wanted = series.split('{').next() == Some(name) && labels.iter().all(has);
+            wanted.then(|| value.parse::<f64>().unwrap())
+        });
+        values.reduce(|sum, value| sum + value)
+    }
+
+    fn pid_file(&self) -> PathBuf {
+        self.dir().join("pid")
+    }
+
+    fn write_config(&self) {
+        let (metadata_dir, log_dirs) = (json!(self.setup.metadata_dir), json!(self.setup.log_dirs));
+        let [plain, tls, http] = [&self.plain, &self.tls, &self.http].map(Port::address);
+        let extra = &self.setup.toml;
+        let config = format!(
+            r#"node_id = 1
+metadata_dir = {metadata_dir}
+log_dirs = {log_dirs}
+log_format = "json"
+listeners = [
+    {{ name = "plain", bind = "{plain}" }},
+    {{ name = "tls", bind = "{tls}", tls = {{ cert = "node.pem", key = "node.key" }} }},
+]
+http.bind = "{http}"
+{extra}"#
+        );
+        fs::write(self.config_file(), config).unwrap();
+    }
+}
+
+impl Broker for Larch {
+    fn address(&self, transport: Transport) -> String {
+        match transport {
+            Transport::Plain => self.plain.address(),
+            Transport::Tls => self.tls.address(),
+        }
+    }
+
+    fn ca(&self) -> &Path {
+        &self.pki.ca
+    }
+
+    fn pid(&self) -> u32 {
+        if self.setup.wrapper.is_empty() {
+            return self.process.as_ref().expect("the broker was started").pid();
+        }
+        wait_for("the wrapped broker's process id", || {
+            fs::read_to_string(self.pid_file()).ok()?.strip_suffix('\n')?.parse().ok()
+        })
+    }
+}
+
+impl Drop for Larch {
+    fn drop(&mut self) {
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("--- log of larch-broker at {}\n{}", self.plain.address(), tail(&log));
+        } else {
+            // A task that panics takes only its connection with it, which a test may not notice.
+            assert!(!log.contains("panicked at"), "the broker panicked:\n{}", tail(&log));
+        }
+    }
+}
