@@ -1,0 +1,157 @@
+//! What can go wrong. Each message names the address or the subject, the cause and the next step.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use larch_protocol::{ErrorCode, Offset, PartitionIndex};
+
+/// The result of a client's call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. It is `Clone`, because one failure can end many requests.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    /// A setting or an argument that cannot work, whatever the brokers say.
+    #[error("{0}")]
+    Invalid(String),
+    /// No connection came about, so nothing was sent.
+    #[error("cannot connect to {address}: {cause}; check the address, and that the broker runs")]
+    Unreachable { address: String, cause: String },
+    /// A connection ended. The broker may have acted on requests that were under way.
+    #[error("lost the connection to {address}: {cause}; see the broker's log")]
+    Disconnected { address: String, cause: String },
+    /// Plaintext was sent to a TLS port.
+    #[error(
+        "{address} expects TLS, but this client spoke plaintext; \
+         turn TLS on (--tls or --ca FILE), or use the broker's plaintext port"
+    )]
+    TlsRequired { address: String },
+    /// TLS was sent to a plaintext port.
+    #[error(
+        "{address} expects plaintext, but this client spoke TLS; \
+         turn TLS off (leave out --tls and --ca), or use the broker's TLS port"
+    )]
+    TlsNotOffered { address: String },
+    /// No trusted authority signed the broker's certificate.
+    #[error(
+        "the certificate of {address} is not trusted: {cause}; \
+         name the authority that signed it (--ca FILE)"
+    )]
+    UntrustedCertificate { address: String, cause: String },
+    /// The broker's certificate is for another host.
+    #[error(
+        "the certificate of {address} is for another name: {cause}; \
+         connect by a name that it lists, or give the broker one for this name"
+    )]
+    WrongCertificateName { address: String, cause: String },
+    /// The TLS handshake failed for another reason.
+    #[error("TLS with {address} failed: {cause}")]
+    Tls { address: String, cause: String },
+    /// The peer's bytes break Kafka's protocol, or a limit of this client.
+    #[error("cannot use the reply from {address}: {cause}")]
+    Protocol { address: String, cause: String },
+    /// The broker and this client share no version of a request.
+    #[error("{address} serves no version of {request} that this client speaks; upgrade the broker")]
+    Unsupported { address: String, request: &'static str },
+    /// A broker answered with an error code.
+    #[error("{address} answered for {subject}: {code}{}{}", detail(.message), advice(*.code))]
+    Broker { address: String, subject: String, code: ErrorCode, message: Option<String> },
+    /// The topic does not exist.
+    #[error("{address} has no topic {topic:?}; check the name with `larch-admin topic list`")]
+    NoSuchTopic { address: String, topic: String },
+    /// The topic was deleted and created again, so offsets in it have lost their meaning.
+    #[error("topic {topic:?} was deleted and created again; read it from its beginning")]
+    TopicReplaced { topic: String },
+    /// The topic has fewer partitions.
+    #[error(
+        "topic {topic:?} has no partition {partition}; name one from 0 to {}",
+        .partitions.saturating_sub(1)
+    )]
+    NoSuchPartition { topic: String, partition: PartitionIndex, partitions: usize },
+    /// The partition has no leader at the moment.
+    #[error("{topic}:{partition} has no leader; see `larch-admin topic describe {topic}`")]
+    NoLeader { topic: String, partition: PartitionIndex },
+    /// The offset lies outside the log, which spans `log` where that is known.
+    #[error("offset {offset} is out of range for {topic}:{partition}; {}", span(.topic, .log))]
+    OffsetOutOfRange {
+        topic: String,
+        partition: PartitionIndex,
+        offset: Offset,
+        log: Option<Range<Offset>>,
+    },
+    /// The records at `offset` cannot be read.
+    #[error(
+        "{address} cannot give {topic}:{partition} at offset {offset}: {cause}; \
+         see the broker's log, or go on from a later offset"
+    )]
+    Damaged {
+        address: String,
+        topic: String,
+        partition: PartitionIndex,
+        offset: Offset,
+        cause: String,
+    },
+    /// Retries went on for `after`, and `last` ended the last one.
+    #[error("timed out after {after:?}: {last}")]
+    TimedOut { after: Duration, last: Box<Error> },
+    /// A broker took a request and has not answered it.
+    #[error("no answer from {address}; check the broker, or allow more time")]
+    NoAnswer { address: String },
+    /// The producer's task ended, as it does when its runtime shuts down.
+    #[error("the producer has stopped; close it before its runtime ends")]
+    Closed,
+}
+
+impl Error {
+    /// Whether the same call may succeed later without anyone changing a setting.
+    pub fn is_retriable(&self) -> bool {
+        match self {
+            Error::Unreachable { .. }
+            | Error::Disconnected { .. }
+            | Error::NoLeader { .. }
+            | Error::NoAnswer { .. }
+            | Error::TimedOut { .. } => true,
+            Error::Broker { code, .. } => code.is_retriable(),
+            _ => false,
+        }
+    }
+
+    /// The broker's error code, if one is behind this error.
+    pub fn code(&self) -> Option<ErrorCode> {
+        match self {
+            Error::Broker { code, .. } => Some(*code),
+            Error::TimedOut { last, .. } => last.code(),
+            _ => None,
+        }
+    }
+}
+
+fn detail(message: &Option<String>) -> String {
+    match message.as_deref().map(|text| text.trim_end_matches('.')) {
+        None | Some("") => String::new(),
+        Some(text) => format!(": {text}"),
+    }
+}
+
+fn advice(code: ErrorCode) -> &'static str {
+    match code {
+        ErrorCode::MESSAGE_TOO_LARGE => "; send smaller records, or raise max.message.bytes",
+        ErrorCode::RECORD_LIST_TOO_LARGE => "; send smaller records, or raise segment.bytes",
+        ErrorCode::TOPIC_ALREADY_EXISTS => "; choose another name, or delete it first",
+        ErrorCode::NOT_ENOUGH_REPLICAS | ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND => {
+            "; bring the missing brokers back, or lower min.insync.replicas"
+        }
+        ErrorCode::KAFKA_STORAGE_ERROR => "; check the broker's disks",
+        ErrorCode::UNKNOWN_SERVER_ERROR => "; see the broker's log",
+        _ => "",
+    }
+}
+
+fn span(topic: &str, log: &Option<Range<Offset>>) -> String {
+    match log {
+        Some(log) => format!("name one from {} to {}", log.start, log.end),
+        None => format!("see the range with `larch-admin topic describe {topic}`"),
+    }
+}
