@@ -1,8 +1,15 @@
 //! Larch's logs and log directories.
+//!
+//! This crate opens no socket and has no async runtime. It reaches a disk only through
+//! [`disk::Disk`], and logs take the time as an argument.
 #![warn(missing_docs)]
 
+mod dir;
 pub mod disk;
 mod error;
 pub mod files;
+pub mod inspect;
+pub mod log;
 
+pub use dir::LogDir;
 pub use error::*;

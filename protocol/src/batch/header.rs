@@ -15,7 +15,8 @@ pub const STAMP_BYTES: usize = 16;
 const UNCOUNTED_BYTES: usize = 12;
 const MAGIC: i8 = 2;
 const CRC_AT: usize = STAMP_BYTES + 1;
-const CHECKED_FROM: usize = CRC_AT + 4;
+/// Where the bytes that the CRC covers begin.
+pub const CHECKED_FROM: usize = CRC_AT + 4;
 
 pub(super) const CODEC_MASK: u16 = 0b111;
 pub(super) const LOG_APPEND_TIME: u16 = 1 << 3;

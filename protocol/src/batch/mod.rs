@@ -12,7 +12,7 @@ mod varint;
 use std::borrow::Cow;
 
 pub use builder::BatchBuilder;
-pub use header::{HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
+pub use header::{CHECKED_FROM, HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
 pub use records::{Headers, Record, Records};
 pub use validate::{Admitted, Rules, admit};
 

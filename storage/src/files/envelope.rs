@@ -110,12 +110,17 @@ pub fn load<T: Format>(disk: &dyn Disk, path: &Path) -> Result<Result<T, Flaw>, 
 
 /// Replaces a file in one step: write `<name>.tmp`, sync, rename, sync the folder.
 pub fn replace<T: Format>(disk: &dyn Disk, path: &Path, value: &T) -> Result<(), IoError> {
+    put(disk, path, value)?;
+    sync_folder(disk, path.parent().unwrap_or(path))
+}
+
+/// [`replace`] without the sync of the folder, so that several files can share one.
+pub fn put<T: Format>(disk: &dyn Disk, path: &Path, value: &T) -> Result<(), IoError> {
     let draft = path.with_added_extension("tmp");
     // A draft left by a failed sync cannot be trusted to reach the device.
     if_present(disk.remove_file(&draft).map_err(Op::Remove.on(&draft)))?;
     let file = disk.open(&draft, Open::CreateNew).map_err(Op::Create.on(&draft))?;
     write_all_at(&*file, &draft, &mut [IoSlice::new(&encode(value))], 0)?;
     file.sync().map_err(Op::Sync.on(&draft))?;
-    disk.rename(&draft, path).map_err(Op::Rename.on(&draft))?;
-    sync_folder(disk, path.parent().unwrap_or(path))
+    disk.rename(&draft, path).map_err(Op::Rename.on(&draft))
 }

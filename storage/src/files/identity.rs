@@ -38,14 +38,11 @@ impl Identity {
     /// caller holds the directory's lock.
     pub fn keep(&self, disk: &dyn Disk, root: &Path) -> Result<(), StorageError> {
         let (mut slots, found) = Slots::<Identity>::load(disk, root, Self::NAME)?;
-        match slots.flaw(root, 0) {
-            None if found == Some(*self) => return Ok(()),
-            Some((path, flaw)) if found.is_some() => {
-                tracing::warn!("restoring {} from its other copy: {flaw}", path.display());
-            }
-            _ => {}
+        match found == Some(*self) {
+            true => slots.mend(disk, root, self)?,
+            false => slots.store_both(disk, root, self)?,
         }
-        Ok(slots.store_both(disk, root, self)?)
+        Ok(())
     }
 
     /// Refuses a directory of another node, or of another cluster than the one given.

@@ -75,6 +75,13 @@ impl<T: Format + Clone> Slots<T> {
         })
     }
 
+    /// Makes both slots hold `value`, the newest that was loaded, with one warning if they did not.
+    pub fn mend(&mut self, disk: &dyn Disk, folder: &Path, value: &T) -> Result<(), IoError> {
+        let Some((path, flaw)) = self.flaw(folder, 0) else { return Ok(()) };
+        tracing::warn!("restoring {} from its other copy: {flaw}", path.display());
+        self.store_both(disk, folder, value)
+    }
+
     /// Stores a value in the older slot. For values that change often and may be lost.
     pub fn store_one(&mut self, disk: &dyn Disk, folder: &Path, value: &T) -> Result<(), IoError> {
         self.store(disk, folder, value, 1)

@@ -1,0 +1,299 @@
+//! A log directory: its identity, its lock, its marks and the replicas in it.
+//!
+//! Invariant: replicas are known by the id in their manifest, never by their folder's name, and a
+//! replica has at most one open log. Every method blocks on the disk unless it says otherwise.
+
+pub(crate) mod marks;
+pub(crate) mod names;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use larch_protocol::PartitionId;
+use parking_lot::Mutex;
+
+use crate::disk::{Disk, Open, Space};
+use crate::files::{self, DirLock, Identity, Slots, remove_tree, sync_folder};
+use crate::log::location::{Location, SEGMENT, parse_segment_file};
+use crate::log::{CacheLimits, Caches, Hints, Log, LogConfig, Manifest, ReplicaName};
+use crate::{IoError, Op, StorageError};
+use marks::Marks;
+use names::Folder;
+
+/// An open log directory.
+#[derive(Debug)]
+pub struct LogDir {
+    disk: Arc<dyn Disk>,
+    root: PathBuf,
+    identity: Identity,
+    caches: Arc<Caches>,
+    lock: Mutex<Option<DirLock>>,
+    /// Held across saving them, and taken before `replicas`.
+    marks: Mutex<Marks>,
+    /// Never held across I/O.
+    replicas: Mutex<BTreeMap<PartitionId, Held>>,
+}
+
+#[derive(Clone, Debug)]
+struct Held {
+    name: ReplicaName,
+    folder: PathBuf,
+    log: Option<Arc<Log>>,
+}
+
+impl LogDir {
+    /// Locks the directory, gives it `identity` if it has none, and finds its replicas without
+    /// opening them. The caller has read the identity and decided that it may be used.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        root: &Path,
+        identity: Identity,
+        limits: CacheLimits,
+    ) -> Result<LogDir, StorageError> {
+        let lock = DirLock::take(&*disk, root)?;
+        if let Some(found) = Identity::read(&*disk, root)?.filter(|found| *found != identity) {
+            let (found, expected) = (format!("directory {}", found.dir), identity.dir.to_string());
+            return Err(StorageError::Foreign { path: root.to_owned(), found, expected });
+        }
+        identity.keep(&*disk, root)?;
+        let replicas = find_replicas(&*disk, root)?;
+        // The last process may have died between creating or removing a folder and syncing that.
+        sync_folder(&*disk, root)?;
+        let mut marks = Marks::load(&*disk, root, !replicas.is_empty())?;
+        marks.retain(|id| replicas.contains_key(&id));
+        Ok(LogDir {
+            disk,
+            root: root.to_owned(),
+            identity,
+            caches: Caches::new(limits),
+            lock: Mutex::new(Some(lock)),
+            marks: Mutex::new(marks),
+            replicas: Mutex::new(replicas),
+        })
+    }
+
+    /// Makes an empty replica. Its folder's name must be free.
+    pub fn create_log(
+        &self,
+        name: &ReplicaName,
+        config: LogConfig,
+        now_ms: i64,
+    ) -> Result<Arc<Log>, StorageError> {
+        let folder = self.root.join(name.to_string());
+        let create = || self.disk.create_folder(&folder).map_err(Op::Create.on(&folder));
+        match create() {
+            // An earlier try ran out of room or descriptors half way.
+            Err(error) if error.cause.kind() == std::io::ErrorKind::AlreadyExists => {
+                if self.replicas.lock().values().any(|held| held.folder == folder) {
+                    return Err(error.into());
+                }
+                clear_away(&*self.disk, &self.root, &folder)?;
+                create()?;
+            }
+            created => created?,
+        }
+        let log = Log::create(self.location(&folder), name.clone(), config, now_ms)?;
+        sync_folder(&*self.disk, &self.root)?;
+        Ok(self.hold(folder, log))
+    }
+
+    /// Opens a replica, recovering it as after a crash. A log that it had before must be closed or
+    /// failed; that one is closed once the new one is open. In `suspects`, segments in which a read
+    /// has failed, whatever still cannot be read is marked as damaged.
+    pub fn open_log(
+        &self,
+        id: PartitionId,
+        config: LogConfig,
+        suspects: &BTreeSet<PathBuf>,
+        now_ms: i64,
+    ) -> Result<Arc<Log>, StorageError> {
+        let Held { folder, log: before, .. } = self.held(id)?;
+        let hints = {
+            let mut marks = self.marks.lock();
+            if let Some(before) = &before {
+                assert!(before.check_open().is_err(), "{before:?} is opened twice");
+                marks.offer(id, before.durable_mark());
+            }
+            Hints {
+                mark: marks.get(id),
+                marks_lost: marks.lost && marks.get(id).is_none(),
+                suspects,
+            }
+        };
+        before.as_deref().inspect(|before| before.settle());
+        let log = Log::open(self.location(&folder), &hints, config, now_ms)?;
+        let log = self.hold(folder, log);
+        before.inspect(|before| before.close());
+        Ok(log)
+    }
+
+    /// Closes a replica and removes its files.
+    pub fn delete_log(&self, id: PartitionId) -> Result<(), StorageError> {
+        let doomed = self.root.join(names::deleted(id));
+        // After the rename a crash leaves no half of a replica under a replica's name.
+        self.give_up(id, |folder| {
+            remove_tree(&*self.disk, &doomed)?;
+            self.disk.rename(folder, &doomed).map_err(Op::Rename.on(folder))
+        })?;
+        sync_folder(&*self.disk, &self.root)?;
+        Ok(remove_tree(&*self.disk, &doomed)?)
+    }
+
+    /// Closes a replica and keeps its files under another name, which no broker will open.
+    pub fn set_aside(&self, id: PartitionId, why: &str) -> Result<(), StorageError> {
+        self.give_up(id, |folder| set_aside(&*self.disk, &self.root, folder, why))
+    }
+
+    /// Writes down how far each open log has been synced, if any has moved.
+    pub fn save_marks(&self) -> Result<(), IoError> {
+        let mut marks = self.marks.lock();
+        for log in self.logs() {
+            marks.offer(log.name().id, log.durable_mark());
+        }
+        marks.save(&*self.disk, &self.root)
+    }
+
+    /// The size of its volume.
+    pub fn space(&self) -> Result<Space, IoError> {
+        self.disk.space(&self.root).map_err(Op::Stat.on(&self.root))
+    }
+
+    /// Puts the ballast in place if there is room, or gives its room back.
+    pub fn set_ballast(&self, wanted: bool) -> Result<(), IoError> {
+        let change = if wanted { files::ballast::ensure } else { files::ballast::release };
+        change(&*self.disk, &self.root).map(drop)
+    }
+
+    fn give_up(
+        &self,
+        id: PartitionId,
+        rename: impl FnOnce(&Path) -> Result<(), IoError>,
+    ) -> Result<(), StorageError> {
+        let Ok(held) = self.held(id) else { return Ok(()) };
+        if let Some(log) = &held.log {
+            log.close();
+            log.settle();
+        }
+        rename(&held.folder)?;
+        self.replicas.lock().remove(&id);
+        self.marks.lock().retain(|kept| kept != id);
+        Ok(())
+    }
+
+    fn held(&self, id: PartitionId) -> Result<Held, StorageError> {
+        self.replicas.lock().get(&id).cloned().ok_or_else(|| StorageError::Damaged {
+            path: self.root.clone(),
+            problem: format!("it holds no partition {} of topic {}", id.index, id.topic),
+        })
+    }
+
+    fn hold(&self, folder: PathBuf, log: Log) -> Arc<Log> {
+        let log = Arc::new(log);
+        let held = Held { name: log.name().clone(), folder, log: Some(log.clone()) };
+        self.replicas.lock().insert(held.name.id, held);
+        if self.lock.lock().is_none() {
+            log.close();
+        }
+        log
+    }
+
+    fn location(&self, folder: &Path) -> Arc<Location> {
+        Location::new(self.disk.clone(), self.caches.clone(), folder.to_owned())
+    }
+}
+
+/// None of these waits for the disk.
+impl LogDir {
+    /// Where it is.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Whose it is.
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    /// Every replica in it, open or not.
+    pub fn replicas(&self) -> Vec<ReplicaName> {
+        self.replicas.lock().values().map(|held| held.name.clone()).collect()
+    }
+
+    /// Whether it has this replica, open or not.
+    pub fn holds(&self, id: PartitionId) -> bool {
+        self.replicas.lock().contains_key(&id)
+    }
+
+    /// The logs that have been opened.
+    pub fn logs(&self) -> Vec<Arc<Log>> {
+        self.replicas.lock().values().filter_map(|held| held.log.clone()).collect()
+    }
+
+    /// Closes every log without syncing it, and lets go of the lock.
+    pub fn close(&self) {
+        let _released_last = self.lock.lock().take();
+        self.logs().iter().for_each(|log| log.close());
+    }
+}
+
+/// Reads each folder's manifest, and clears away what an earlier process left half done.
+fn find_replicas(
+    disk: &dyn Disk,
+    root: &Path,
+) -> Result<BTreeMap<PartitionId, Held>, StorageError> {
+    let mut replicas = BTreeMap::new();
+    let mut strays = Vec::new();
+    for (folder, kind) in names::list(disk, root)? {
+        match kind {
+            Folder::Other => {}
+            Folder::Deleted => remove_tree(disk, &folder)?,
+            Folder::Replica => match Slots::<Manifest>::load(disk, &folder, Manifest::NAME)?.1 {
+                None => clear_away(disk, root, &folder)?,
+                Some(Manifest { replica: name, .. }) if !folder.ends_with(name.to_string()) => {
+                    strays.push(Held { name, folder, log: None });
+                }
+                Some(Manifest { replica: name, .. }) => {
+                    replicas.insert(name.id, Held { name, folder, log: None });
+                }
+            },
+        }
+    }
+    // A folder under another name is still the replica, unless it is a copy of one.
+    for stray in strays {
+        if replicas.contains_key(&stray.name.id) {
+            set_aside(disk, root, &stray.folder, &format!("it is a copy of {}", stray.name))?;
+        } else {
+            replicas.insert(stray.name.id, stray);
+        }
+    }
+    Ok(replicas)
+}
+
+/// Frees the name of a folder that is no replica: removes it if it holds no records.
+fn clear_away(disk: &dyn Disk, root: &Path, folder: &Path) -> Result<(), IoError> {
+    for entry in disk.list(folder).map_err(Op::List.on(folder))? {
+        let path = folder.join(&entry.name);
+        let harmless = match parse_segment_file(&entry.name) {
+            Some((_, SEGMENT)) => {
+                let file = disk.open(&path, Open::Read).map_err(Op::Open.on(&path))?;
+                file.size().map_err(Op::Stat.on(&path))? == 0
+            }
+            _ => entry.name.starts_with(Manifest::NAME),
+        };
+        if !harmless {
+            return set_aside(disk, root, folder, "neither copy of its manifest can be read");
+        }
+    }
+    remove_tree(disk, folder)
+}
+
+fn set_aside(disk: &dyn Disk, root: &Path, folder: &Path, why: &str) -> Result<(), IoError> {
+    let taken = names::list(disk, root)?;
+    let mut candidates = (1..).map(|attempt| root.join(names::aside(folder, attempt)));
+    let aside = candidates.find(|name| taken.iter().all(|(path, _)| path != name));
+    let aside = aside.expect("only so many names are taken");
+    disk.rename(folder, &aside).map_err(Op::Rename.on(folder))?;
+    tracing::warn!("set {} aside as {}: {why}", folder.display(), aside.display());
+    Ok(())
+}

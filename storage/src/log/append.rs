@@ -1,0 +1,123 @@
+//! Appending, rolling and syncing.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use larch_protocol::LeaderEpoch;
+use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
+
+use super::manifest::Mark;
+use super::segment::Segment;
+use super::{Appended, Log, LogError};
+use crate::Trouble;
+use crate::files::sync_folder;
+
+impl Log {
+    /// Starts a leader epoch at the log's end. Appends of any other epoch are refused from here on.
+    pub fn begin_epoch(&self, epoch: LeaderEpoch) -> Result<(), LogError> {
+        let _writer = self.writer.lock();
+        self.check_open()?;
+        let mut view = self.view.write();
+        let end = view.end.offset;
+        view.epochs.begin(epoch, end);
+        Ok(())
+    }
+
+    /// Stamps a producer's batch and writes it. A retry of a stored batch writes nothing, and
+    /// returns where the first copy is.
+    pub fn append(
+        &self,
+        batch: &Admitted,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<Appended, LogError> {
+        let mut producers = self.writer.lock();
+        self.check_open()?;
+        let (mut segment, end, config) = {
+            let view = self.view.read();
+            if view.epochs.latest() != Some(epoch) {
+                return Err(LogError::Fenced(epoch));
+            }
+            (view.active().clone(), view.end, view.config)
+        };
+        if let Some(first_copy) = producers.check(batch.header())? {
+            return Ok(first_copy);
+        }
+
+        let header =
+            Header { base_offset: end.offset, leader_epoch: Some(epoch), ..*batch.header() };
+        let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
+        let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
+        if end.position > 0 && (too_large || age_ms >= config.segment_ms) {
+            segment = self.roll()?;
+        }
+
+        let position = segment.bytes();
+        let file = segment.open().map_err(|cause| self.stumble(cause))?;
+        let stamp = header.stamp();
+        let parts = &mut [IoSlice::new(&stamp), IoSlice::new(&batch.bytes()[STAMP_BYTES..])];
+        segment.write(&*file, parts, position).map_err(|cause| self.fail(cause))?;
+
+        // A sync may have failed while this was being written.
+        self.check_open()?;
+        producers.record(&header, now_ms);
+        {
+            let mut view = self.view.write();
+            segment.contents.write().push(position, &header, now_ms);
+            view.end.position = position + header.batch_bytes as u64;
+            (view.end.offset, view.end.epoch) = (header.end_offset(), Some(epoch));
+        }
+        drop(producers);
+        self.notify();
+        Ok(Appended::of(&header))
+    }
+
+    /// Goes on in a new file. The old one is sealed by the next checkpoint, so nothing is synced
+    /// here. The caller holds `writer`.
+    pub(super) fn roll(&self) -> Result<Arc<Segment>, LogError> {
+        let end = self.view.read().end;
+        let segment = Segment::create(&self.location, end.offset, end.generation)
+            .map_err(|cause| self.stumble(cause))?;
+        let mut view = self.view.write();
+        view.segments.push(segment.clone());
+        view.end = Mark { segment: end.offset, position: 0, ..end };
+        Ok(segment)
+    }
+
+    /// Whether anything has been written since the last sync. Never waits for the disk.
+    pub fn is_dirty(&self) -> bool {
+        let view = self.view.read();
+        view.durable != view.end
+    }
+
+    /// Makes all that was appended before the call durable.
+    pub fn sync(&self) -> Result<(), LogError> {
+        let _alone = self.syncing.lock();
+        self.sync_alone()
+    }
+
+    /// The caller holds `syncing`, which also keeps the generation from changing.
+    pub(super) fn sync_alone(&self) -> Result<(), LogError> {
+        self.check_open()?;
+        let (from, target, segments) = {
+            let view = self.view.read();
+            (view.durable, view.end, view.segments_from(view.durable.segment).to_vec())
+        };
+        if from == target {
+            return Ok(());
+        }
+        for segment in &segments {
+            segment.sync().map_err(|cause| self.fail(cause))?;
+        }
+        if from.segment != target.segment {
+            sync_folder(&*self.location.disk, self.location.folder()).map_err(|cause| {
+                // Out of descriptors, the folder was not even opened: no sync has failed.
+                if cause.trouble() == Trouble::Process { cause.into() } else { self.fail(cause) }
+            })?;
+        }
+        self.check_open()?;
+        self.view.write().durable = target;
+        self.notify();
+        Ok(())
+    }
+}

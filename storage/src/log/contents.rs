@@ -1,0 +1,233 @@
+//! What is known about a segment's bytes: its extent, its index and its damage.
+//!
+//! Invariant: an index leaves memory only once its file is written and the segment is sealed. One
+//! that cannot be loaded is rebuilt from the segment, with one warning.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use larch_protocol::Offset;
+use larch_protocol::batch::Header;
+
+use super::index::{Index, IndexFile};
+use super::location::{INDEX, Location, SEGMENT};
+use super::manifest::{Cause, Damage, Extent, Generation};
+use super::scan::{Cursor, Found, Ground, Scanner};
+use super::segment::Segment;
+use crate::disk::Open;
+use crate::files::{self, Flaw, if_present};
+use crate::{IoError, Op, StorageError};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Contents {
+    pub(crate) extent: Extent,
+    /// `None` while it is only on disk.
+    pub(crate) index: Option<Index>,
+    /// How many of the segment's bytes the index file covers; `None` if it must be written anew.
+    pub(crate) saved_bytes: Option<u64>,
+}
+
+impl Contents {
+    pub(crate) fn empty(base: Offset, born: Generation) -> Contents {
+        let extent = Extent::empty(base, born);
+        Contents { extent, index: Some(Index::default()), saved_bytes: Some(0) }
+    }
+
+    /// A segment that a manifest lists. Its index is loaded when it is first needed.
+    pub(crate) fn listed(extent: Extent) -> Contents {
+        let index = (extent.bytes == 0).then(Index::default);
+        Contents { saved_bytes: Some(extent.bytes), extent, index }
+    }
+
+    /// Reads the whole of a durable segment again, forgetting what was known of its damage. A
+    /// `suspect` one is read past the cache, and what cannot be read is damage too.
+    pub(crate) fn survey(
+        location: &Location,
+        known: &Extent,
+        suspect: bool,
+    ) -> Result<Contents, IoError> {
+        let mut contents = Contents::empty(known.base, known.born);
+        walk_durable(location, known, start_of(known), suspect, |found| contents.note(found, 0))?;
+        contents.extent.first_append_ms = known.first_append_ms;
+        contents.extent.last_append_ms = known.last_append_ms;
+        contents.saved_bytes = None;
+        Ok(contents)
+    }
+
+    pub(crate) fn cursor(&self) -> Cursor {
+        Cursor { position: self.extent.bytes, offset: self.extent.end }
+    }
+
+    /// Extends the segment by what a scan found at its end.
+    pub(crate) fn note(&mut self, found: Found<'_>, now_ms: i64) {
+        match found {
+            Found::Batch { position, header } => self.push(position, header, now_ms),
+            Found::Damage(damage) => {
+                (self.extent.bytes, self.extent.end) = (damage.bytes.end, damage.offsets.end);
+                self.extent.damage.push(damage);
+            }
+        }
+    }
+
+    pub(crate) fn push(&mut self, position: u64, header: &Header, now_ms: i64) {
+        self.index.as_mut().expect("a growing segment's index is in memory").push(position, header);
+        let extent = &mut self.extent;
+        if extent.bytes == 0 {
+            extent.first_append_ms = now_ms;
+        }
+        extent.last_append_ms = now_ms;
+        extent.bytes = position + header.batch_bytes as u64;
+        extent.end = header.end_offset();
+        extent.max_timestamp = extent.max_timestamp.max(header.max_timestamp);
+    }
+
+    /// The index as it would be stored, if its file is out of date.
+    pub(crate) fn unsaved_index(&self) -> Option<IndexFile> {
+        let Extent { base, born, bytes: segment_bytes, .. } = self.extent;
+        let index = self.index.as_ref().filter(|_| self.saved_bytes != Some(segment_bytes))?;
+        Some(IndexFile { base, born, segment_bytes, index: index.clone() })
+    }
+}
+
+pub(crate) fn start_of(extent: &Extent) -> Cursor {
+    Cursor { position: 0, offset: extent.base }
+}
+
+/// Walks a segment from `from` to the end of its extent.
+pub(crate) fn walk_durable(
+    location: &Location,
+    extent: &Extent,
+    from: Cursor,
+    suspect: bool,
+    visit: impl FnMut(Found<'_>),
+) -> Result<(), IoError> {
+    let path = location.segment_file(extent.base, SEGMENT);
+    let mode = if suspect { Open::ReadUncached } else { Open::Read };
+    let file = if_present(location.disk.open(&path, mode).map_err(Op::Open.on(&path)))?;
+    let forgiving = suspect || extent.damage.iter().any(|known| known.cause == Cause::Unreadable);
+    let end = Cursor { position: extent.bytes, offset: extent.end };
+    let mut scanner = Scanner::new(file.as_deref(), &path, forgiving)?;
+    scanner.walk(from, Ground::Durable { end, epoch: None }, visit).map(drop)
+}
+
+/// Reads the index of `extent`. One that covers more of the same segment comes from a checkpoint
+/// that a crash cut short, and is `None` rather than a flaw.
+pub(crate) fn read_index(
+    location: &Location,
+    extent: &Extent,
+) -> Result<Result<Option<Index>, Flaw>, StorageError> {
+    let stored = files::load(&*location.disk, &location.segment_file(extent.base, INDEX))?;
+    Ok(stored.and_then(|IndexFile { base, born, segment_bytes, index }| {
+        if (base, born) != (extent.base, extent.born) || segment_bytes < extent.bytes {
+            return Err(Flaw::Stale);
+        }
+        Ok((segment_bytes == extent.bytes).then_some(index))
+    }))
+}
+
+/// The contents of a listed segment with its index in memory, read or rebuilt.
+pub(crate) fn load(location: &Location, extent: Extent) -> Result<Contents, StorageError> {
+    if extent.bytes == 0 {
+        return Ok(Contents::listed(extent));
+    }
+    match read_index(location, &extent)? {
+        Ok(Some(index)) => return Ok(Contents { index: Some(index), ..Contents::listed(extent) }),
+        Err(flaw) if !location.is_retired() => {
+            let path = location.segment_file(extent.base, INDEX);
+            tracing::warn!("rebuilding {} from its segment: {flaw}", path.display());
+        }
+        _ => {}
+    }
+    let mut rebuilt = Contents::survey(location, &extent, false)?;
+    // The lost index may have shown damage that a scan alone cannot.
+    for known in extent.damage {
+        merge(&mut rebuilt.extent.damage, known);
+    }
+    location.unsaved.store(true, SeqCst);
+    Ok(rebuilt)
+}
+
+/// Adds a range, joining those that it overlaps. Returns whether it adds anything.
+fn merge(known: &mut Vec<Damage>, mut new: Damage) -> bool {
+    let covers =
+        |old: &Damage| old.offsets.start <= new.offsets.start && new.offsets.end <= old.offsets.end;
+    if known.iter().any(covers) {
+        return false;
+    }
+    known.retain(|old| {
+        let apart = old.offsets.end <= new.offsets.start || new.offsets.end <= old.offsets.start;
+        if !apart {
+            let (offsets, bytes) = (&mut new.offsets, &mut new.bytes);
+            *offsets = offsets.start.min(old.offsets.start)..offsets.end.max(old.offsets.end);
+            *bytes = bytes.start.min(old.bytes.start)..bytes.end.max(old.bytes.end);
+        }
+        apart
+    });
+    known.insert(known.partition_point(|old| old.offsets.start < new.offsets.start), new);
+    true
+}
+
+impl Segment {
+    /// Runs `read` on the index if it is in memory. Never waits for the disk.
+    pub(crate) fn with_index_now<T>(&self, read: impl FnOnce(&Index, &Extent) -> T) -> Option<T> {
+        self.index_used.store(true, SeqCst);
+        let contents = self.contents.read();
+        contents.index.as_ref().map(|index| read(index, &contents.extent))
+    }
+
+    /// Runs `read` on the index, loading it if need be.
+    pub(crate) fn with_index<T>(
+        self: &Arc<Self>,
+        read: impl Fn(&Index, &Extent) -> T,
+    ) -> Result<T, StorageError> {
+        if let Some(result) = self.with_index_now(&read) {
+            return Ok(result);
+        }
+        let _one_loader = self.loading.lock();
+        if let Some(result) = self.with_index_now(&read) {
+            return Ok(result);
+        }
+        if self.is_retired() {
+            return Err(self.gone(Op::Read).into());
+        }
+        let Contents { extent, index, saved_bytes } = load(&self.location, self.extent())?;
+        extent.damage.into_iter().for_each(|damage| self.add_damage(damage));
+        let index = index.unwrap_or_default();
+        let result = read(&index, &self.extent());
+        {
+            let mut contents = self.contents.write();
+            (contents.index, contents.saved_bytes) = (Some(index), saved_bytes);
+        }
+        self.offer_index();
+        Ok(result)
+    }
+
+    /// Lets the cache drop a sealed segment's index.
+    pub(crate) fn offer_index(self: &Arc<Self>) {
+        let weight = self.contents.read().index.as_ref().map(Index::memory_bytes);
+        weight.inspect(|&weight| self.location.caches.indexes.admit(self, weight));
+    }
+
+    pub(super) fn release_index(&self) -> bool {
+        let mut contents = self.contents.write();
+        let saved = contents.saved_bytes == Some(contents.extent.bytes);
+        let idle = !self.index_used.swap(false, SeqCst);
+        if saved && idle {
+            contents.index = None;
+        }
+        contents.index.is_none()
+    }
+
+    /// Stops serving a range, and has the next checkpoint record it.
+    pub(crate) fn add_damage(&self, damage: Damage) {
+        if !self.is_void() && merge(&mut self.contents.write().extent.damage, damage.clone()) {
+            self.location.unsaved.store(true, SeqCst);
+            warn_of_damage(&self.location, self.base, &damage);
+        }
+    }
+}
+
+pub(crate) fn warn_of_damage(location: &Location, base: Offset, damage: &Damage) {
+    let path = location.segment_file(base, SEGMENT);
+    tracing::warn!("{} is damaged at {damage}; the rest of it is served", path.display());
+}

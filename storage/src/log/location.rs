@@ -1,0 +1,61 @@
+//! Where a replica's files are.
+//!
+//! Invariant: this is the only holder of a replica's path. Once it is retired, nothing opens a
+//! file through it, so nothing can touch the old place after a move or a deletion.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use larch_protocol::Offset;
+
+use super::cache::Caches;
+use crate::disk::Disk;
+
+pub(crate) const SEGMENT: &str = "log";
+pub(crate) const INDEX: &str = "idx";
+/// Ends the name of a file of bytes that recovery cut from a segment.
+pub(crate) const CUT: &str = "cut";
+
+#[derive(Debug)]
+pub(crate) struct Location {
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) caches: Arc<Caches>,
+    folder: PathBuf,
+    retired: AtomicBool,
+    /// Whether something was found or rebuilt that the next checkpoint must save.
+    pub(crate) unsaved: AtomicBool,
+}
+
+impl Location {
+    pub(crate) fn new(disk: Arc<dyn Disk>, caches: Arc<Caches>, folder: PathBuf) -> Arc<Location> {
+        Arc::new(Location { disk, caches, folder, retired: false.into(), unsaved: false.into() })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub(crate) fn segment_file(&self, base: Offset, extension: &str) -> PathBuf {
+        self.file(&format!("{:020}.{extension}", base.0))
+    }
+
+    pub(crate) fn retire(&self) {
+        self.retired.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::SeqCst)
+    }
+}
+
+/// The base offset and extension in the name of a file that belongs to a segment.
+pub(crate) fn parse_segment_file(name: &str) -> Option<(Offset, &str)> {
+    let (digits, extension) = name.split_once('.')?;
+    let is_base = digits.len() == 20 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    Some((Offset::from_wire(digits.parse().ok().filter(|_| is_base)?)?, extension))
+}

@@ -1,0 +1,270 @@
+//! One replica's log: segments of batches, with the epochs and producers that follow from them.
+//!
+//! Invariants:
+//! - `start <= end` and `durable <= end`. Only a truncation lowers any of them.
+//! - After a failed write or sync no position moves, and nothing is accepted, until the log has
+//!   been opened again. Reads go on.
+//! - Locks are taken in the order `keeper`, `syncing`, `writer`, `view`. Readers take only `view`,
+//!   which is never held across I/O.
+
+mod append;
+mod cache;
+mod checkpoint;
+mod contents;
+mod epochs;
+mod index;
+pub(crate) mod inspect;
+pub(crate) mod location;
+mod lookup;
+mod manifest;
+mod producers;
+mod recover;
+mod region;
+mod scan;
+mod segment;
+mod tail;
+mod trim;
+mod truncate;
+
+use std::sync::{Arc, OnceLock};
+
+use larch_protocol::batch::Header;
+use larch_protocol::{LeaderEpoch, Offset};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+
+pub use cache::CacheLimits;
+pub(crate) use cache::Caches;
+pub use epochs::EpochCache;
+pub use lookup::{Patience, ReadError, ReadLimits, Slice, TimedOffset};
+pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName};
+pub use producers::SequenceError;
+pub(crate) use recover::Hints;
+pub use region::{FileReadError, Region, RegionError};
+
+use crate::{IoError, StorageError, Trouble};
+use checkpoint::Keeper;
+use location::Location;
+use producers::Producers;
+use segment::Segment;
+
+/// A topic's settings, as far as its logs need them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogConfig {
+    /// A segment rolls before it would pass this size.
+    pub segment_bytes: u32,
+    /// A segment rolls once its first append is this old.
+    pub segment_ms: i64,
+    /// Old segments go while the log would stay at least this large without them.
+    pub retention_bytes: Option<u64>,
+    /// A segment goes once its newest record is this old.
+    pub retention_ms: Option<i64>,
+    /// Whether every append is followed by a sync.
+    pub sync_appends: bool,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        LogConfig {
+            segment_bytes: 1 << 30,
+            segment_ms: i64::MAX,
+            retention_bytes: None,
+            retention_ms: None,
+            sync_appends: true,
+        }
+    }
+}
+
+/// Where a batch is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Appended {
+    /// Its first offset.
+    pub base: Offset,
+    /// The offset after its last.
+    pub end: Offset,
+    /// The broker's timestamp, if it carries one.
+    pub append_time_ms: Option<i64>,
+}
+
+impl Appended {
+    fn of(header: &Header) -> Appended {
+        let append_time_ms = header.is_log_append_time().then_some(header.max_timestamp);
+        Appended { base: header.base_offset, end: header.end_offset(), append_time_ms }
+    }
+}
+
+/// A log's offsets at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Positions {
+    /// The first offset that may be read.
+    pub start: Offset,
+    /// All before this is on the device.
+    pub durable_end: Offset,
+    /// The offset that the next record gets.
+    pub end: Offset,
+}
+
+/// Why a log was not changed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LogError {
+    #[error(transparent)]
+    Storage(#[from] StorageError),
+    #[error("the log takes nothing until it has been recovered, after this: {0}")]
+    Failed(StorageError),
+    #[error("the log was deleted, moved or closed")]
+    Closed,
+    #[error("leader epoch {0} is not the log's current one")]
+    Fenced(LeaderEpoch),
+    #[error(transparent)]
+    Sequence(#[from] SequenceError),
+    #[error("offset {requested} lies past the log's end, {end}")]
+    OutOfRange { requested: Offset, end: Offset },
+}
+
+impl From<IoError> for LogError {
+    fn from(error: IoError) -> Self {
+        LogError::Storage(error.into())
+    }
+}
+
+/// One replica's log. Methods block on the disk unless they say otherwise.
+pub struct Log {
+    name: ReplicaName,
+    location: Arc<Location>,
+    keeper: Mutex<Keeper>,
+    syncing: Mutex<()>,
+    /// Held across a write, so that appends go one at a time.
+    writer: Mutex<Producers>,
+    view: RwLock<View>,
+    failure: OnceLock<StorageError>,
+    observer: OnceLock<Box<dyn Fn() + Send + Sync>>,
+}
+
+/// What readers see.
+struct View {
+    config: LogConfig,
+    /// Never empty; the last one takes the appends.
+    segments: Vec<Arc<Segment>>,
+    start: Offset,
+    end: Mark,
+    durable: Mark,
+    epochs: EpochCache,
+}
+
+impl View {
+    fn active(&self) -> &Arc<Segment> {
+        self.segments.last().expect("a log always keeps one segment")
+    }
+
+    /// The segments from the one with this base offset on.
+    fn segments_from(&self, base: Offset) -> &[Arc<Segment>] {
+        &self.segments[self.segments.partition_point(|segment| segment.base < base)..]
+    }
+
+    /// The segments that hold `offset` or later ones.
+    fn segments_past(&self, offset: Offset) -> &[Arc<Segment>] {
+        &self.segments[self.segments.partition_point(|segment| segment.end() <= offset)..]
+    }
+}
+
+/// None of these waits for the disk.
+impl Log {
+    /// Whose log it is.
+    pub fn name(&self) -> &ReplicaName {
+        &self.name
+    }
+
+    /// Its offsets.
+    pub fn positions(&self) -> Positions {
+        let view = self.view.read();
+        Positions { start: view.start, durable_end: view.durable.offset, end: view.end.offset }
+    }
+
+    /// The end of what has been synced.
+    pub fn durable_mark(&self) -> Mark {
+        self.view.read().durable
+    }
+
+    /// The bytes in its segments.
+    pub fn size_bytes(&self) -> u64 {
+        self.view.read().segments.iter().map(|segment| segment.bytes()).sum()
+    }
+
+    /// The ranges that cannot be served, in order.
+    pub fn damage(&self) -> Vec<Damage> {
+        let view = self.view.read();
+        let all = view.segments.iter().flat_map(|segment| segment.extent().damage);
+        all.filter(|damage| damage.offsets.end > view.start).collect()
+    }
+
+    /// Its leader epochs.
+    pub fn epochs(&self) -> EpochCache {
+        self.view.read().epochs.clone()
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> LogConfig {
+        self.view.read().config
+    }
+
+    /// Changes its settings.
+    pub fn configure(&self, config: LogConfig) {
+        self.view.write().config = config;
+    }
+
+    /// Has `changed` called whenever a position moves or the log stops. Only the first call counts.
+    pub fn observe(&self, changed: impl Fn() + Send + Sync + 'static) {
+        self.observer.get_or_init(|| Box::new(changed));
+    }
+
+    /// `Ok` while the log takes appends.
+    pub fn check_open(&self) -> Result<(), LogError> {
+        match self.failure.get() {
+            _ if self.location.is_retired() => Err(LogError::Closed),
+            Some(cause) => Err(LogError::Failed(cause.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends the log without syncing it. A call that is under way may still finish.
+    pub fn close(&self) {
+        self.location.retire();
+        let segments = self.view.read().segments.clone();
+        segments.iter().for_each(|segment| segment.retire());
+        self.notify();
+    }
+
+    fn notify(&self) {
+        self.observer.get().inspect(|changed| changed());
+    }
+
+    /// Fails closed.
+    fn fail(&self, cause: impl Into<StorageError>) -> LogError {
+        if self.location.is_retired() {
+            return LogError::Closed;
+        }
+        let cause = cause.into();
+        self.failure.get_or_init(|| cause.clone());
+        self.notify();
+        cause.into()
+    }
+
+    /// For a step that leaves the log whole when it fails: only the disk's own trouble ends it.
+    fn stumble(&self, cause: IoError) -> LogError {
+        if cause.trouble() == Trouble::Disk { self.fail(cause) } else { cause.into() }
+    }
+}
+
+impl Log {
+    /// Waits for the changes that are under way. On a closed or failed log, none follows.
+    pub fn settle(&self) {
+        drop((self.keeper.lock(), self.syncing.lock(), self.writer.lock()));
+    }
+}
+
+impl std::fmt::Debug for Log {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Log({})", self.location.folder().display())
+    }
+}

@@ -1,0 +1,259 @@
+//! Creating a log, and opening one, after a clean stop or a crash alike.
+//!
+//! Invariant: no one small file can stop a start or lose a record. What is flawed is rebuilt from
+//! the segments or from its other copy, with one warning.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use larch_protocol::Offset;
+use larch_protocol::batch::Header;
+use parking_lot::{Mutex, RwLock};
+
+use super::checkpoint::Keeper;
+use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
+use super::location::{Location, SEGMENT};
+use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
+use super::producers::Producers;
+use super::scan::Found;
+use super::segment::Segment;
+use super::{EpochCache, Log, LogConfig, View, tail, trim};
+use crate::disk::Open;
+use crate::files::{self, Flaw, Format, Slots, if_present, read_exact_at};
+use crate::{IoError, Op, StorageError};
+
+/// What the directory knows about a log that it opens.
+pub(crate) struct Hints<'a> {
+    /// The last mark that it saved for the log.
+    pub(crate) mark: Option<Mark>,
+    /// Whether its marks were lost, so that a missing one means nothing.
+    pub(crate) marks_lost: bool,
+    /// Segments in which a read has failed. They are read whole, and what still fails is damage.
+    pub(crate) suspects: &'a BTreeSet<PathBuf>,
+}
+
+impl Log {
+    /// Makes an empty log in a folder that exists.
+    pub(crate) fn create(
+        location: Arc<Location>,
+        replica: ReplicaName,
+        config: LogConfig,
+        now_ms: i64,
+    ) -> Result<Log, StorageError> {
+        let (start, generation) = (Offset(0), Generation::first(now_ms));
+        let segment = Segment::create(&location, start, generation)?;
+        let open = segment.extent();
+        let manifest = Manifest { replica, generation, start, sealed: Vec::new(), open };
+        let mut slots = Slots::new(Manifest::NAME);
+        slots.store_both(&*location.disk, location.folder(), &manifest)?;
+        let derived = Derived::none(generation);
+        let keeper = Keeper { slots, manifest, epochs: EpochCache::default(), saved_ms: now_ms };
+        Ok(Log::assemble(location, keeper, vec![segment], derived, config))
+    }
+
+    /// Opens a log, recovering whatever lies past its last checkpoint.
+    pub(crate) fn open(
+        location: Arc<Location>,
+        hints: &Hints<'_>,
+        config: LogConfig,
+        now_ms: i64,
+    ) -> Result<Log, StorageError> {
+        let (slots, manifest) = open_manifest(&location)?;
+        let mut derived = Derived::load(&location, &manifest, None)?;
+        let saved_epochs = derived.epochs.state.clone();
+        let listing = trim::list(&location)?;
+        trim::sweep(&location, &listing, &manifest)?;
+
+        let mut segments = Vec::new();
+        for extent in &manifest.sealed {
+            let (contents, size) = check_listed(&location, extent, hints)?;
+            if size > extent.bytes {
+                // A truncation was recorded, and then cut short.
+                tail::cut_file(&location, extent.base, extent.bytes)?;
+            }
+            segments.push(Segment::new(&location, contents));
+        }
+        let mut open = check_listed(&location, &manifest.open, hints)?.0;
+        if open.index.is_none() {
+            open = contents::load(&location, open.extent)?;
+        }
+        segments.push(Segment::new(&location, open));
+        replay(&location, &segments, &mut derived, now_ms)?;
+
+        let open = segments.pop().expect("it was just pushed").contents.read().clone();
+        let observe = |header: &Header| derived.observe(header, now_ms);
+        let recovered =
+            tail::recover(&location, &manifest, open, &listing, hints, now_ms, observe)?;
+        segments.extend(recovered);
+
+        let end = segments.last().expect("a log always keeps one segment").end();
+        if derived.producers.end.max(derived.epochs.end) > end {
+            // They were saved after a sync, so only damage can have taken their batches.
+            derived = Derived::none(manifest.generation);
+            replay(&location, &segments, &mut derived, now_ms)?;
+            location.unsaved.store(true, SeqCst);
+        }
+        let keeper = Keeper { slots, manifest, epochs: saved_epochs, saved_ms: now_ms };
+        Ok(Log::assemble(location, keeper, segments, derived, config))
+    }
+
+    /// All of `segments` is durable.
+    fn assemble(
+        location: Arc<Location>,
+        mut keeper: Keeper,
+        segments: Vec<Arc<Segment>>,
+        derived: Derived,
+        config: LogConfig,
+    ) -> Log {
+        let Manifest { generation, start, .. } = keeper.manifest;
+        let mut epochs = derived.epochs.state;
+        epochs.trim(start);
+        keeper.epochs.trim(start);
+        let last = segments.last().expect("a log always keeps one segment").extent();
+        let (segment, position, offset) = (last.base, last.bytes, last.end);
+        let end = Mark { generation, segment, position, offset, epoch: epochs.latest() };
+        Log {
+            name: keeper.manifest.replica.clone(),
+            location,
+            keeper: Mutex::new(keeper),
+            syncing: Mutex::default(),
+            writer: Mutex::new(derived.producers.state),
+            view: RwLock::new(View { config, segments, start, end, durable: end, epochs }),
+            failure: OnceLock::new(),
+            observer: OnceLock::new(),
+        }
+    }
+}
+
+/// Reads the manifest, and makes its copies agree before anything is done on its word.
+fn open_manifest(location: &Location) -> Result<(Slots<Manifest>, Manifest), StorageError> {
+    let (disk, folder) = (&*location.disk, location.folder());
+    let (mut slots, manifest) = Slots::load(disk, folder, Manifest::NAME)?;
+    let manifest = manifest.ok_or_else(|| StorageError::Damaged {
+        path: folder.to_owned(),
+        problem: "neither copy of its manifest can be read".into(),
+    })?;
+    slots.mend(disk, folder, &manifest)?;
+    Ok((slots, manifest))
+}
+
+/// Compares a listed segment with its file, and returns what it holds and the file's length.
+fn check_listed(
+    location: &Location,
+    extent: &Extent,
+    hints: &Hints<'_>,
+) -> Result<(Contents, u64), IoError> {
+    let path = location.segment_file(extent.base, SEGMENT);
+    let size = tail::file_size(location, &path)?.unwrap_or(0);
+    let suspect = hints.suspects.contains(&path);
+    let known_short =
+        |damage: &Damage| damage.bytes.start <= size && damage.bytes.end == extent.bytes;
+    let newly_short = size < extent.bytes && !extent.damage.iter().any(known_short);
+    let healed = extent.damage.iter().any(|damage| match damage.cause {
+        Cause::Missing => !damage.bytes.is_empty() && damage.bytes.end <= size,
+        Cause::Unreadable => reads_again(location, extent.base, damage),
+        Cause::Checksum => false,
+    });
+    if !(suspect || newly_short || healed) {
+        return Ok((Contents::listed(extent.clone()), size));
+    }
+    let contents = Contents::survey(location, extent, suspect)?;
+    for damage in contents.extent.damage.iter().filter(|found| !extent.damage.contains(found)) {
+        warn_of_damage(location, extent.base, damage);
+    }
+    location.unsaved.store(true, SeqCst);
+    Ok((contents, size))
+}
+
+fn reads_again(location: &Location, base: Offset, damage: &Damage) -> bool {
+    const STEP: u64 = 1 << 20;
+    let path = location.segment_file(base, SEGMENT);
+    let opened =
+        if_present(location.disk.open(&path, Open::ReadUncached).map_err(Op::Open.on(&path)));
+    let Ok(Some(file)) = opened else { return false };
+    damage.bytes.clone().step_by(STEP as usize).all(|position| {
+        let mut piece = vec![0; STEP.min(damage.bytes.end - position) as usize];
+        read_exact_at(&*file, &path, &mut piece, position).is_ok()
+    })
+}
+
+/// The producers and epochs, each as far as it has been brought.
+pub(super) struct Derived {
+    pub(super) producers: Snapshot<Producers>,
+    epochs: Snapshot<EpochCache>,
+}
+
+impl Derived {
+    fn none(generation: Generation) -> Derived {
+        Derived { producers: nothing_yet(generation), epochs: nothing_yet(generation) }
+    }
+
+    /// Reads both files. One that is flawed, or reaches past `limit`, starts from nothing.
+    pub(super) fn load(
+        location: &Location,
+        manifest: &Manifest,
+        limit: Option<Offset>,
+    ) -> Result<Derived, StorageError> {
+        Ok(Derived {
+            producers: load_snapshot(location, Producers::NAME, manifest, limit)?,
+            epochs: load_snapshot(location, EpochCache::NAME, manifest, limit)?,
+        })
+    }
+
+    fn observe(&mut self, header: &Header, now_ms: i64) {
+        if header.base_offset >= self.producers.end {
+            self.producers.state.record(header, now_ms);
+        }
+        if let Some(epoch) = header.leader_epoch.filter(|_| header.base_offset >= self.epochs.end) {
+            self.epochs.state.begin(epoch, header.base_offset);
+        }
+    }
+}
+
+fn nothing_yet<T: Default>(generation: Generation) -> Snapshot<T> {
+    Snapshot { generation, end: Offset(0), state: T::default() }
+}
+
+fn load_snapshot<T: Format + Default>(
+    location: &Location,
+    name: &str,
+    manifest: &Manifest,
+    limit: Option<Offset>,
+) -> Result<Snapshot<T>, StorageError> {
+    let (path, generation) = (location.file(name), manifest.generation);
+    let loaded = files::load::<Snapshot<T>>(&*location.disk, &path)?;
+    if let Some(limit) = limit {
+        let usable = loaded.ok().filter(|it| it.generation == generation && it.end <= limit);
+        return Ok(usable.unwrap_or_else(|| nothing_yet(generation)));
+    }
+    let flaw = match loaded {
+        Ok(it) if it.generation == generation && it.end >= manifest.open.end => return Ok(it),
+        Ok(_) => Flaw::Stale,
+        // Nothing is saved before the first checkpoint.
+        Err(Flaw::Missing) if manifest.open.end == Offset(0) => return Ok(nothing_yet(generation)),
+        Err(flaw) => flaw,
+    };
+    tracing::warn!("rebuilding {} from the segments: {flaw}", path.display());
+    location.unsaved.store(true, SeqCst);
+    Ok(nothing_yet(generation))
+}
+
+/// Brings `derived` up to the end of `segments`.
+pub(super) fn replay(
+    location: &Location,
+    segments: &[Arc<Segment>],
+    derived: &mut Derived,
+    now_ms: i64,
+) -> Result<(), IoError> {
+    let from = derived.producers.end.min(derived.epochs.end);
+    for segment in segments.iter().filter(|segment| segment.end() > from) {
+        let extent = segment.extent();
+        walk_durable(location, &extent, start_of(&extent), false, |found| match found {
+            Found::Batch { header, .. } => derived.observe(header, now_ms),
+            Found::Damage(damage) => segment.add_damage(damage),
+        })?;
+    }
+    Ok(())
+}

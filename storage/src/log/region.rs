@@ -1,0 +1,185 @@
+//! A run of whole batches in a segment's file, to be sent from where it lies.
+//!
+//! A region holds no descriptor, so a reply of many regions holds at most one at a time.
+
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::manifest::{Cause, Damage};
+use super::segment::Segment;
+use crate::disk::File;
+use crate::files::read_exact_at;
+use crate::{IoError, Op, Trouble};
+
+/// A failure that is known to be the file's and not a socket's.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot {} {} at byte {position}: {cause}", op.name(), path.display())]
+pub struct FileReadError {
+    /// Opening the file, asking for its length, or reading it.
+    pub op: Op,
+    /// The file.
+    pub path: PathBuf,
+    /// Where the read began, or was to begin.
+    pub position: u64,
+    /// The operating system's error.
+    pub cause: Arc<io::Error>,
+}
+
+impl FileReadError {
+    /// Whose trouble it is.
+    pub fn trouble(&self) -> Trouble {
+        Trouble::of(&self.cause)
+    }
+
+    pub(super) fn of(error: IoError, otherwise_at: u64) -> FileReadError {
+        let IoError { op, path, position, cause } = error;
+        FileReadError { op, path, position: position.unwrap_or(otherwise_at), cause }
+    }
+}
+
+/// Why a region's bytes cannot be had.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RegionError {
+    /// The disk failed.
+    #[error(transparent)]
+    File(FileReadError),
+    /// The file is missing or ends too soon. That range is now marked as damaged.
+    #[error("its segment is missing or too short")]
+    Missing,
+    /// The segment was deleted, truncated, moved or closed meanwhile.
+    #[error("its segment was deleted, truncated, moved or closed")]
+    Stale,
+}
+
+/// A run of whole batches in one segment, or what is left of one as it is sent.
+#[derive(Clone)]
+pub struct Region {
+    segment: Arc<Segment>,
+    bytes: Range<u64>,
+}
+
+impl Region {
+    pub(super) fn new(segment: &Arc<Segment>, bytes: Range<u64>) -> Region {
+        Region { segment: segment.clone(), bytes }
+    }
+
+    /// Its first byte's place in the file.
+    pub fn position(&self) -> u64 {
+        self.bytes.start
+    }
+
+    /// Its length.
+    pub fn len(&self) -> usize {
+        (self.bytes.end - self.bytes.start) as usize
+    }
+
+    /// Whether all of it has been passed.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Drops its first `count` bytes.
+    pub fn advance(&mut self, count: usize) {
+        self.bytes.start = self.bytes.end.min(self.bytes.start + count as u64);
+    }
+
+    /// The segment's file.
+    pub fn path(&self) -> PathBuf {
+        self.segment.path()
+    }
+
+    /// Whether its segment has been deleted, truncated, moved or closed, so that a failure to
+    /// read it says nothing about the disk.
+    pub fn is_stale(&self) -> bool {
+        self.segment.is_void()
+    }
+
+    /// The file, if it is open. Never waits for the disk.
+    pub fn open_now(&self) -> Option<Arc<dyn File>> {
+        self.segment.open_now()
+    }
+
+    /// Opens the file and checks that it is long enough.
+    pub fn open(&self) -> Result<Arc<dyn File>, RegionError> {
+        let file = self.segment.open().map_err(|error| match error.is_not_found() {
+            true => self.ends_at(0),
+            false => self.failed(error),
+        })?;
+        match file.size().map_err(|cause| self.failed(Op::Stat.on(&self.path())(cause)))? {
+            size if size < self.bytes.end => Err(self.ends_at(size)),
+            _ => Ok(file),
+        }
+    }
+
+    /// Fills `buffer` with the region's first bytes, from a file that it opened.
+    pub fn read(&self, file: &dyn File, buffer: &mut [u8]) -> Result<(), RegionError> {
+        read_exact_at(file, &self.path(), buffer, self.position()).map_err(|error| {
+            match error.position.filter(|_| error.cause.kind() == io::ErrorKind::UnexpectedEof) {
+                Some(size) => self.ends_at(size),
+                None => self.failed(error),
+            }
+        })
+    }
+
+    /// Reads the whole region into memory.
+    pub fn read_all(&self) -> Result<Vec<u8>, RegionError> {
+        let mut bytes = vec![0; self.len()];
+        self.read(&*self.open()?, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Reads the whole region and keeps none of it. `progress` hears of each piece that was read.
+    pub fn reread(&self, mut progress: impl FnMut(usize)) -> Result<(), RegionError> {
+        let (file, mut rest) = (self.open()?, self.clone());
+        let mut buffer = vec![0; self.len().min(256 << 10)];
+        while !rest.is_empty() {
+            if self.is_stale() {
+                return Err(RegionError::Stale);
+            }
+            let count = rest.len().min(buffer.len());
+            rest.read(&*file, &mut buffer[..count])?;
+            progress(count);
+            rest.advance(count);
+        }
+        Ok(())
+    }
+
+    fn failed(&self, error: IoError) -> RegionError {
+        match self.is_stale() {
+            true => RegionError::Stale,
+            false => RegionError::File(FileReadError::of(error, self.position())),
+        }
+    }
+
+    /// Marks all of the segment that lies past `size` as damaged.
+    fn ends_at(&self, size: u64) -> RegionError {
+        if self.is_stale() {
+            return RegionError::Stale;
+        }
+        let lost = self.segment.with_index(|index, extent| {
+            let first = index.spans.iter().find(|span| span.bytes().end > size)?;
+            let (offsets, bytes) = (first.base..extent.end, first.bytes().start..extent.bytes);
+            Some(Damage { offsets, bytes, cause: Cause::Missing })
+        });
+        match lost {
+            Ok(lost) => lost.into_iter().for_each(|damage| self.segment.add_damage(damage)),
+            Err(crate::StorageError::Io(error)) => return self.failed(error),
+            Err(error) => tracing::error!("{error}"),
+        }
+        RegionError::Missing
+    }
+}
+
+impl larch_protocol::fetch_reply::Region for Region {
+    fn size_bytes(&self) -> usize {
+        self.len()
+    }
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes {:?}", self.path().display(), self.bytes)
+    }
+}

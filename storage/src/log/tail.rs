@@ -1,0 +1,214 @@
+//! Recovers what a log wrote after its last checkpoint.
+//!
+//! Below the durable mark nothing is cut: a bad batch there is damage. Above it the first bad batch
+//! is a torn tail, and what follows is set aside. Bytes above the mark may be in the cache only,
+//! after a failed sync, so they are synced and then read from the device; and since the file that
+//! holds them cannot be trusted with more, the log goes on in a new one.
+
+use std::io::IoSlice;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use larch_protocol::Offset;
+use larch_protocol::batch::Header;
+
+use super::contents::{Contents, warn_of_damage};
+use super::location::{CUT, Location, SEGMENT, parse_segment_file};
+use super::manifest::{Manifest, Mark};
+use super::recover::Hints;
+use super::scan::{Cursor, Found, Ground, Scanner};
+use super::segment::Segment;
+use crate::disk::{Entry, Open};
+use crate::files::{if_present, read_exact_at, sync_folder, write_all_at};
+use crate::{IoError, Op, Trouble};
+
+/// Returns the manifest's open segment and those after it, all durable. `observe` sees each batch.
+pub(super) fn recover(
+    location: &Arc<Location>,
+    manifest: &Manifest,
+    open: Contents,
+    listing: &[Entry],
+    hints: &Hints<'_>,
+    now_ms: i64,
+    observe: impl FnMut(&Header),
+) -> Result<Vec<Arc<Segment>>, IoError> {
+    let saved = hints.mark.filter(|mark| mark.generation == manifest.generation);
+    let mark = saved.map_or(manifest.mark(), |saved| saved.max(manifest.mark()));
+    let mut later: Vec<Offset> = listing
+        .iter()
+        .filter_map(|entry| parse_segment_file(&entry.name))
+        .filter_map(|(base, extension)| (extension == SEGMENT).then_some(base))
+        .chain([mark.segment])
+        .filter(|&base| base > manifest.open.base)
+        .collect();
+    later.sort_by(|a, b| b.cmp(a));
+    later.dedup();
+
+    let mut tail = Tail { location, hints, mark, now_ms, observe };
+    let mut renamed = !later.is_empty();
+    let mut recovered = Vec::new();
+    let mut last = open;
+    let settled = loop {
+        let next = later.last().copied();
+        let settled = tail.segment(&mut last, next)?;
+        if next != Some(last.extent.end) {
+            break settled;
+        }
+        let following = Contents::empty(last.extent.end, manifest.generation);
+        recovered.push(Segment::new(location, std::mem::replace(&mut last, following)));
+        later.pop();
+    };
+    for base in later {
+        set_aside_whole(location, base)?;
+    }
+
+    let (base, end) = (last.extent.base, last.extent.end);
+    if settled || end > base {
+        recovered.push(Segment::new(location, last));
+    }
+    if !settled {
+        let path = location.segment_file(end, SEGMENT);
+        if_present(location.disk.remove_file(&path).map_err(Op::Remove.on(&path)))?;
+        recovered.push(Segment::create(location, end, manifest.generation)?);
+        renamed = true;
+    }
+    if renamed {
+        sync_folder(&*location.disk, location.folder())?;
+    }
+    Ok(recovered)
+}
+
+struct Tail<'a, F> {
+    location: &'a Location,
+    hints: &'a Hints<'a>,
+    mark: Mark,
+    now_ms: i64,
+    observe: F,
+}
+
+impl<F: FnMut(&Header)> Tail<'_, F> {
+    /// Extends `contents` by what its file holds. Returns whether the file ends exactly at the
+    /// mark, so that it may take more appends.
+    fn segment(&mut self, contents: &mut Contents, next: Option<Offset>) -> Result<bool, IoError> {
+        let (base, mark) = (contents.extent.base, self.mark);
+        let path = self.location.segment_file(base, SEGMENT);
+        let found_size = file_size(self.location, &path)?;
+        let size = found_size.unwrap_or(0);
+        let whole = |offset| Cursor { position: size.max(contents.extent.bytes), offset };
+
+        let durable = match next {
+            Some(next) if base < mark.segment => whole(next),
+            _ if base == mark.segment => Cursor { position: mark.position, offset: mark.offset },
+            _ => contents.cursor(),
+        };
+        // With no mark, a later segment that holds anything shows that this one is no tail.
+        let followed = match next.filter(|_| self.hints.marks_lost) {
+            Some(next) => file_size(self.location, &self.location.segment_file(next, SEGMENT))?
+                .is_some_and(|size| size > 0)
+                .then(|| whole(next)),
+            None => None,
+        };
+        if durable != contents.cursor() {
+            self.walk(contents, Open::Read, Ground::Durable { end: durable, epoch: mark.epoch })?;
+        }
+        if size <= durable.position && followed.is_none() {
+            return Ok(found_size == Some(durable.position));
+        }
+
+        if found_size.is_some() {
+            let file = self.location.disk.open(&path, Open::Write).map_err(Op::Open.on(&path))?;
+            file.sync().map_err(Op::Sync.on(&path))?;
+        }
+        let ground = match followed {
+            Some(end) => Ground::Durable { end, epoch: None },
+            None if self.hints.marks_lost => Ground::Unknown,
+            None => Ground::Unsynced,
+        };
+        self.walk(contents, Open::ReadUncached, ground)?;
+        if contents.extent.bytes < size {
+            set_aside_from(self.location, base, contents.extent.bytes, size)?;
+            cut_file(self.location, base, contents.extent.bytes)?;
+        }
+        Ok(false)
+    }
+
+    fn walk(&mut self, contents: &mut Contents, mode: Open, ground: Ground) -> Result<(), IoError> {
+        let (location, base) = (self.location, contents.extent.base);
+        let path = location.segment_file(base, SEGMENT);
+        let suspect = self.hints.suspects.contains(&path);
+        let mode = if suspect { Open::ReadUncached } else { mode };
+        let file = if_present(location.disk.open(&path, mode).map_err(Op::Open.on(&path)))?;
+        Scanner::new(file.as_deref(), &path, suspect)?.walk(
+            contents.cursor(),
+            ground,
+            |found| {
+                match &found {
+                    Found::Batch { header, .. } => (self.observe)(header),
+                    Found::Damage(damage) => {
+                        warn_of_damage(location, base, damage);
+                        location.unsaved.store(true, SeqCst);
+                    }
+                }
+                contents.note(found, self.now_ms);
+            },
+        )?;
+        Ok(())
+    }
+}
+
+/// `None` if the file is missing.
+pub(super) fn file_size(location: &Location, path: &Path) -> Result<Option<u64>, IoError> {
+    let file = if_present(location.disk.open(path, Open::Read).map_err(Op::Open.on(path)))?;
+    file.map(|file| file.size().map_err(Op::Stat.on(path))).transpose()
+}
+
+/// Cuts a segment's file, durably.
+pub(super) fn cut_file(location: &Location, base: Offset, bytes: u64) -> Result<(), IoError> {
+    let path = location.segment_file(base, SEGMENT);
+    let opened = if_present(location.disk.open(&path, Open::Write).map_err(Op::Open.on(&path)))?;
+    let Some(file) = opened else { return Ok(()) };
+    file.set_size(bytes).map_err(Op::Truncate.at(&path, bytes))?;
+    file.sync().map_err(Op::Sync.on(&path))
+}
+
+fn set_aside_whole(location: &Location, base: Offset) -> Result<(), IoError> {
+    let path = location.segment_file(base, SEGMENT);
+    if file_size(location, &path)? == Some(0) {
+        return location.disk.remove_file(&path).map_err(Op::Remove.on(&path));
+    }
+    let aside = location.segment_file(base, &format!("0.{CUT}"));
+    location.disk.rename(&path, &aside).map_err(Op::Rename.on(&path))?;
+    tracing::warn!("{} follows a torn tail; it is now {}", path.display(), aside.display());
+    Ok(())
+}
+
+/// Copies a torn tail to a file of its own. A full volume or an unreadable tail must not stop the
+/// recovery, so then the tail is only dropped.
+fn set_aside_from(location: &Location, base: Offset, from: u64, size: u64) -> Result<(), IoError> {
+    const STEP: u64 = 1 << 20;
+    let (disk, path) = (&*location.disk, location.segment_file(base, SEGMENT));
+    let aside = location.segment_file(base, &format!("{from}.{CUT}"));
+    let remove = || if_present(disk.remove_file(&aside).map_err(Op::Remove.on(&aside)));
+    let copy = || {
+        let source = disk.open(&path, Open::Read).map_err(Op::Open.on(&path))?;
+        let target = disk.open(&aside, Open::CreateNew).map_err(Op::Create.on(&aside))?;
+        for position in (from..size).step_by(STEP as usize) {
+            let mut piece = vec![0; STEP.min(size - position) as usize];
+            read_exact_at(&*source, &path, &mut piece, position)?;
+            write_all_at(&*target, &aside, &mut [IoSlice::new(&piece)], position - from)?;
+        }
+        target.sync().map_err(Op::Sync.on(&aside))
+    };
+    remove()?;
+    let outcome = match copy() {
+        Ok(()) => format!("they are kept in {}", aside.display()),
+        Err(error) if error.trouble() == Trouble::Full || error.op == Op::Read => {
+            remove()?;
+            format!("they could not be kept: {error}")
+        }
+        Err(error) => return Err(error),
+    };
+    tracing::warn!("cut a torn tail of {} bytes from {}; {outcome}", size - from, path.display());
+    Ok(())
+}
