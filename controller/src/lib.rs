@@ -1,1 +1,24 @@
 //! Larch's cluster metadata, as a state machine on Raft.
+//!
+//! An [`Image`] is the metadata at one moment. A [`Proposal`] changes it, through a [`Controller`].
+//!
+//! Invariant: the image is a function of the Raft log alone. Applying a command reads no disk,
+//! clock or random source, and consults no catalogue or policy that a later release may change.
+#![warn(missing_docs)]
+
+mod command;
+mod controller;
+mod error;
+mod image;
+mod raft;
+mod store;
+pub mod topic_config;
+
+pub use command::*;
+pub use controller::{Controller, Options};
+pub use error::{ControllerError, Rejection};
+pub use image::*;
+pub use store::dump;
+
+/// The newest cluster format version that this release knows. A new cluster is formed with it.
+pub const FORMAT_VERSION: u16 = 1;

@@ -1,0 +1,271 @@
+//! The ways to change the metadata.
+//!
+//! A proposal is first planned against the current image, which is where names, configs, limits
+//! and placement are decided. The plan's command goes into the Raft log, and applying it follows
+//! only rules that never change.
+//!
+//! Invariant: [`Command`] and the types in it are a stored format. A variant is never altered or
+//! reordered, nor is what it does; new behaviour is a new variant at the end.
+
+mod brokers;
+mod configs;
+mod election;
+mod placement;
+mod replicas;
+mod topics;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use larch_protocol::{BrokerEpoch, ClusterId, NodeId, ProducerId};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{rejection, require};
+use crate::{Broker, Image, Rejection};
+
+pub use brokers::*;
+pub use configs::{AlterConfigs, ConfigChange, ConfigEdit, ConfigOp};
+pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
+pub use replicas::*;
+pub use topics::{CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef};
+
+/// A result for each item of a batch, in the batch's order.
+pub type Each<T = ()> = Vec<Result<T, Rejection>>;
+
+/// A change to the metadata, for [`Controller::propose`](crate::Controller::propose).
+pub trait Proposal: Send + 'static {
+    /// What it gives when it is accepted.
+    type Output: Send + 'static;
+
+    /// Whether its plan depends on the image, so that no two such may be under way at once.
+    #[doc(hidden)]
+    const READS_IMAGE: bool;
+
+    #[doc(hidden)]
+    fn plan(self, image: &Image) -> Plan<Self::Output>;
+}
+
+/// What to log, and how to answer once it has been applied.
+#[doc(hidden)]
+pub struct Plan<T> {
+    /// `None` if nothing is to change.
+    pub(crate) command: Option<Command>,
+    pub(crate) answer: Box<dyn FnOnce(Outcome) -> T + Send>,
+}
+
+impl<T: Send + 'static> Plan<Each<T>> {
+    /// Plans a batch item by item, each against the image that the earlier ones leave. An item
+    /// whose key appears twice is refused both times, as in Kafka.
+    fn each<I, K: Ord + fmt::Display>(
+        image: &Image,
+        items: Vec<I>,
+        key: impl Fn(&I) -> K,
+        mut plan: impl FnMut(&mut Image, I) -> Result<(topics::TopicChange, T), Rejection>,
+    ) -> Self {
+        let mut uses = BTreeMap::new();
+        items.iter().for_each(|item| *uses.entry(key(item)).or_insert(0usize) += 1);
+        let (mut image, mut changes) = (image.clone(), Vec::new());
+        let mut plan_item = |item| {
+            let key = key(&item);
+            require!(uses[&key] == 1, INVALID_REQUEST, "the request names topic {key} twice");
+            let (change, output) = plan(&mut image, item)?;
+            changes.push(change);
+            Ok(output)
+        };
+        let results: Each<T> = items.into_iter().map(&mut plan_item).collect();
+        let command = (!changes.is_empty()).then_some(Command::ChangeTopics(changes));
+        Plan { command, answer: Box::new(|_| results) }
+    }
+}
+
+impl Image {
+    /// The image and the answer that a proposal would give. This image stays as it is, so
+    /// dropping the new one makes a dry run.
+    pub fn after<P: Proposal>(&self, proposal: P) -> Result<(Image, P::Output), Rejection> {
+        let plan = proposal.plan(self);
+        let (image, outcome) = match plan.command {
+            Some(command) => command.apply_to(self)?,
+            None => (self.clone(), Outcome::Done),
+        };
+        Ok((image, (plan.answer)(outcome)))
+    }
+}
+
+/// What applying a command gives.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Done,
+    Sender(Sender),
+    ProducerIds(Range<ProducerId>),
+    Each(Each),
+}
+
+/// A proposal's output, which crosses Raft as an [`Outcome`].
+trait Output {
+    fn wrap(self) -> Outcome;
+    fn unwrap(outcome: Outcome) -> Self;
+}
+
+impl Output for () {
+    fn wrap(self) -> Outcome {
+        Outcome::Done
+    }
+
+    fn unwrap(_: Outcome) {}
+}
+
+macro_rules! outputs {
+    ($($variant:ident($output:ty)),*) => {$(
+        impl Output for $output {
+            fn wrap(self) -> Outcome {
+                Outcome::$variant(self)
+            }
+
+            fn unwrap(outcome: Outcome) -> Self {
+                match outcome {
+                    Outcome::$variant(output) => output,
+                    other => unreachable!("a command gave another's outcome: {other:?}"),
+                }
+            }
+        }
+    )*};
+}
+
+outputs!(Sender(Sender), ProducerIds(Range<ProducerId>), Each(Each));
+
+/// Declares the log's commands. Those listed are proposals that are logged as they are.
+macro_rules! commands {
+    ($($name:ident -> $output:ty,)*) => {
+        /// What the Raft log holds.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub(crate) enum Command {
+            ChangeTopics(Vec<topics::TopicChange>),
+            $($name($name),)*
+        }
+
+        impl Command {
+            /// A rejected command changes nothing.
+            pub(crate) fn apply_to(&self, image: &Image) -> Result<(Image, Outcome), Rejection> {
+                let mut image = image.clone();
+                let outcome = match self {
+                    Command::ChangeTopics(changes) => {
+                        changes.iter().try_for_each(|change| change.apply(&mut image).map(drop))?;
+                        image.drop_unused_dirs();
+                        Outcome::Done
+                    }
+                    $(Command::$name(command) => <$output>::wrap(command.apply(&mut image)?),)*
+                };
+                Ok((image, outcome))
+            }
+        }
+
+        impl fmt::Display for Command {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    Command::ChangeTopics(_) => "ChangeTopics",
+                    $(Command::$name(_) => stringify!($name),)*
+                })
+            }
+        }
+
+        $(impl Proposal for $name {
+            type Output = $output;
+            const READS_IMAGE: bool = false;
+
+            fn plan(self, _: &Image) -> Plan<$output> {
+                Plan { command: Some(Command::$name(self)), answer: Box::new(Output::unwrap) }
+            }
+        })*
+    };
+}
+
+commands! {
+    FormCluster -> (),
+    RegisterBroker -> Sender,
+    AddDir -> (),
+    SetDirState -> (),
+    SetDirFlags -> (),
+    ForgetDir -> (),
+    RecordReplicaDirs -> Each,
+    BeginMove -> (),
+    CancelMove -> (),
+    CommitMove -> (),
+    RaiseLeaderEpochs -> Each,
+    ConfirmDeleted -> (),
+    AllocateProducerIds -> Range<ProducerId>,
+}
+
+/// The broker that sends a command. Once it has registered again, the command is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sender {
+    /// Its node id.
+    pub node: NodeId,
+    /// The epoch that its registration gave.
+    pub epoch: BrokerEpoch,
+}
+
+impl Sender {
+    fn broker(self, image: &Image) -> Result<&Broker, Rejection> {
+        let Sender { node, epoch } = self;
+        let broker = image
+            .broker(node)
+            .ok_or_else(|| rejection!(BROKER_ID_NOT_REGISTERED, "no broker has the id {node}"))?;
+        let current = broker.epoch;
+        require!(
+            current == epoch,
+            STALE_BROKER_EPOCH,
+            "broker {node} is in epoch {current}, not {epoch}"
+        );
+        Ok(broker)
+    }
+}
+
+/// Gives a new cluster its id. Repeating it changes nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FormCluster {
+    /// The cluster's id.
+    pub cluster: ClusterId,
+    /// Its first format version.
+    pub format_version: u16,
+}
+
+impl FormCluster {
+    fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
+        if image.cluster.id.is_none() {
+            image.cluster.id = Some(self.cluster);
+            image.cluster.format_version = self.format_version;
+        }
+        require_cluster(image, self.cluster)
+    }
+}
+
+fn require_cluster(image: &Image, cluster: ClusterId) -> Result<(), Rejection> {
+    require!(
+        image.cluster.id == Some(cluster),
+        INCONSISTENT_CLUSTER_ID,
+        "this is cluster {}, not {cluster}",
+        image.cluster_id()
+    );
+    Ok(())
+}
+
+/// Takes a block of producer ids that no one else has had or will get.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllocateProducerIds {
+    /// The broker that will hand them out.
+    pub sender: Sender,
+    /// How many.
+    pub count: u32,
+}
+
+impl AllocateProducerIds {
+    fn apply(&self, image: &mut Image) -> Result<Range<ProducerId>, Rejection> {
+        self.sender.broker(image)?;
+        let start = image.cluster.next_producer_id;
+        let end = ProducerId(start.0.saturating_add(self.count.into()));
+        require!(i64::try_from(end.0).is_ok(), UNKNOWN_SERVER_ERROR, "no producer ids are left");
+        image.cluster.next_producer_id = end;
+        Ok(start..end)
+    }
+}

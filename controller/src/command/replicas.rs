@@ -1,0 +1,193 @@
+//! What a broker reports about its own replicas.
+//!
+//! Invariant: once a replica has a directory, only the commit of its pending move, or forgetting
+//! that directory, changes it.
+
+use larch_protocol::{DirId, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::brokers::known_dir;
+use super::election::Epoch;
+use super::{Each, Sender};
+use crate::error::{rejection, require};
+use crate::{Broker, Image, Move, MoveId, Rejection, Replica};
+
+/// Records replicas as created. Repeating it changes nothing; naming another directory than the
+/// recorded one gets `INVALID_UPDATE_VERSION`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RecordReplicaDirs {
+    /// Their broker.
+    pub sender: Sender,
+    /// Each replica, and the directory that it was created in.
+    pub replicas: Vec<(PartitionId, DirId)>,
+}
+
+impl RecordReplicaDirs {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<Each, Rejection> {
+        self.sender.broker(image)?;
+        let record = |&(partition, dir)| {
+            image.edit_replica(self.sender, partition, |broker, replica| {
+                known_dir(broker, dir)?;
+                let recorded = *replica.dir.get_or_insert(dir);
+                require!(
+                    recorded == dir,
+                    INVALID_UPDATE_VERSION,
+                    "the replica is recorded in directory {recorded}"
+                );
+                Ok(Epoch::Keep)
+            })
+        };
+        Ok(self.replicas.iter().map(record).collect())
+    }
+}
+
+/// Begins a move between directories, in place of any earlier one. A move to the directory that
+/// holds the replica only ends the earlier one, as in Kafka.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BeginMove {
+    /// The replica's broker.
+    pub sender: Sender,
+    /// The replica's partition.
+    pub partition: PartitionId,
+    /// The move's id.
+    pub id: MoveId,
+    /// Where it is to go.
+    pub target: DirId,
+}
+
+impl BeginMove {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
+        let &BeginMove { sender, partition, id, target } = self;
+        image.edit_replica(sender, partition, |broker, replica| {
+            require_in_service(broker, target)?;
+            require!(
+                replica.dir.is_some(),
+                REPLICA_NOT_AVAILABLE,
+                "the replica is not created yet"
+            );
+            replica.moving = (replica.dir != Some(target)).then_some(Move { id, target });
+            Ok(Epoch::Keep)
+        })
+    }
+}
+
+/// Makes sure that a move is not pending. One that was committed gets `INVALID_UPDATE_VERSION`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CancelMove {
+    /// The replica's broker.
+    pub sender: Sender,
+    /// The replica's partition.
+    pub partition: PartitionId,
+    /// The move's id.
+    pub id: MoveId,
+}
+
+impl CancelMove {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
+        image.edit_replica(self.sender, self.partition, |_, replica| {
+            let committed = replica.moved_by == Some(self.id);
+            require!(!committed, INVALID_UPDATE_VERSION, "the move has been committed");
+            replica.moving.take_if(|pending| pending.id == self.id);
+            Ok(Epoch::Keep)
+        })
+    }
+}
+
+/// Makes a pending move's target the replica's directory. Repeating it changes nothing; a move
+/// that was cancelled or replaced gets `INVALID_UPDATE_VERSION`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CommitMove {
+    /// The replica's broker.
+    pub sender: Sender,
+    /// The replica's partition.
+    pub partition: PartitionId,
+    /// The move's id.
+    pub id: MoveId,
+}
+
+impl CommitMove {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
+        image.edit_replica(self.sender, self.partition, |broker, replica| {
+            if let Some(pending) = replica.moving.take_if(|pending| pending.id == self.id) {
+                require_in_service(broker, pending.target)?;
+                (replica.dir, replica.moved_by) = (Some(pending.target), Some(self.id));
+            }
+            let committed = replica.moved_by == Some(self.id);
+            require!(committed, INVALID_UPDATE_VERSION, "the move was cancelled or replaced");
+            Ok(Epoch::Keep)
+        })?;
+        image.drop_unused_dirs();
+        Ok(())
+    }
+}
+
+fn require_in_service(broker: &Broker, id: DirId) -> Result<(), Rejection> {
+    let dir = known_dir(broker, id)?;
+    require!(!dir.is_offline(), KAFKA_STORAGE_ERROR, "{} is offline", dir.path);
+    Ok(())
+}
+
+/// Raises the leader epoch of partitions whose logs the sender has reopened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RaiseLeaderEpochs {
+    /// A broker that has a replica of each.
+    pub sender: Sender,
+    /// The partitions.
+    pub partitions: Vec<PartitionId>,
+}
+
+impl RaiseLeaderEpochs {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<Each, Rejection> {
+        self.sender.broker(image)?;
+        let raise = |&id| image.edit_replica(self.sender, id, |_, _| Ok(Epoch::Raise));
+        Ok(self.partitions.iter().map(raise).collect())
+    }
+}
+
+/// Says that a broker has removed deleted topics from all of its directories. A topic's tombstone
+/// goes when the last of its brokers has said so.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConfirmDeleted {
+    /// The broker.
+    pub sender: Sender,
+    /// The topics. Those without a tombstone are passed over.
+    pub topics: Vec<TopicId>,
+}
+
+impl ConfirmDeleted {
+    pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
+        self.sender.broker(image)?;
+        for id in &self.topics {
+            let Some(tombstone) = image.deleted.get_mut(id) else { continue };
+            tombstone.awaiting.remove(&self.sender.node);
+            if tombstone.awaiting.is_empty() {
+                image.deleted.remove_mut(id);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Image {
+    /// Edits the sender's replica of a partition. A rejected edit changes nothing.
+    fn edit_replica(
+        &mut self,
+        sender: Sender,
+        id: PartitionId,
+        edit: impl FnOnce(&Broker, &mut Replica) -> Result<Epoch, Rejection>,
+    ) -> Result<(), Rejection> {
+        let (broker, PartitionId { topic, index }) = (sender.broker(self)?, id);
+        let topic = super::TopicRef::Id(topic).find(self)?;
+        let (name, node) = (&topic.name, sender.node);
+        let mut partition = topic.partition(index).cloned().ok_or_else(|| {
+            rejection!(UNKNOWN_TOPIC_OR_PARTITION, "topic {name} has no partition {index}")
+        })?;
+        let replica = partition.replicas.iter_mut().find(|replica| replica.node == node);
+        let replica = replica.ok_or_else(|| {
+            rejection!(REPLICA_NOT_AVAILABLE, "broker {node} has no replica of {name}-{index}")
+        })?;
+        let epoch = edit(broker, replica)?;
+        self.settle(id, partition, epoch);
+        Ok(())
+    }
+}

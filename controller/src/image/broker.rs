@@ -1,0 +1,91 @@
+//! Brokers and their log directories.
+
+use std::ops::RangeInclusive;
+
+use larch_protocol::{BrokerEpoch, DirId, NodeId};
+use serde::{Deserialize, Serialize};
+
+/// A registered broker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Broker {
+    /// Its node id.
+    pub id: NodeId,
+    /// The epoch of its latest registration.
+    pub epoch: BrokerEpoch,
+    /// Its rack, if it has one.
+    pub rack: Option<String>,
+    /// Where clients reach it.
+    pub listeners: Vec<Listener>,
+    /// The cluster format versions that it supports.
+    pub formats: RangeInclusive<u16>,
+    /// Its log directories. Those that it no longer lists come last.
+    pub dirs: Vec<LogDir>,
+}
+
+impl Broker {
+    /// The listener with this name.
+    pub fn listener(&self, name: &str) -> Option<&Listener> {
+        self.listeners.iter().find(|listener| listener.name == name)
+    }
+
+    /// The log directory with this id.
+    pub fn dir(&self, id: DirId) -> Option<&LogDir> {
+        self.dirs.iter().find(|dir| dir.id == id)
+    }
+
+    /// The log directory at this path. Where a disk was replaced, that is the new one.
+    pub fn dir_at(&self, path: &str) -> Option<&LogDir> {
+        self.dirs.iter().find(|dir| dir.path == path)
+    }
+}
+
+/// An address that a broker advertises.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listener {
+    /// The name that the same listener has on every broker.
+    pub name: String,
+    /// A host name or an IP address.
+    pub host: String,
+    /// The TCP port.
+    pub port: u16,
+}
+
+/// A broker's log directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogDir {
+    /// The id in its identity file.
+    pub id: DirId,
+    /// Its absolute path.
+    pub path: String,
+    /// What its broker last reported.
+    pub state: DirState,
+    /// An operator has taken it offline, whatever its state. Outlasts registration.
+    pub held_offline: bool,
+    /// An operator wants it emptied. Outlasts registration.
+    pub draining: bool,
+    /// Whether its broker still lists it. If not, it is kept only while replicas name it.
+    pub listed: bool,
+}
+
+impl LogDir {
+    /// Whether it is out of service, by its state or by an operator's word.
+    pub fn is_offline(&self) -> bool {
+        self.held_offline || matches!(self.state, DirState::Offline { .. })
+    }
+}
+
+/// A log directory's health.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DirState {
+    /// It serves reads and writes.
+    Online,
+    /// It serves reads, and its replicas may lead.
+    Full,
+    /// Its replicas cannot lead.
+    Offline {
+        /// Why, for people.
+        reason: String,
+    },
+}

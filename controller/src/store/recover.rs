@@ -1,0 +1,231 @@
+//! Opens the metadata directory: tells a torn tail from damage, and mends one copy from the other.
+//!
+//! Invariant: nothing is written until the directory is known to be this node's, and to hold all
+//! that was acknowledged. A new directory gets its identity last, so one that has an identity has
+//! had a log.
+
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
+
+use larch_protocol::{ClusterId, DirId, NodeId};
+use larch_storage::disk::Open;
+use larch_storage::files::{self, DirLock, Flaw, Format, Identity, Slots};
+use larch_storage::{Op, StorageError, Trouble};
+
+use super::files::{Folder, LogWriter, draft_of};
+use super::format::*;
+use crate::ControllerError;
+
+/// How often a step of the start is tried while it lacks room, descriptors or memory.
+const ATTEMPTS: u32 = 6;
+const ATTEMPT_PAUSE: Duration = Duration::from_millis(20);
+
+pub struct Recovered {
+    pub identity: Identity,
+    pub log: Log,
+    pub snapshot: Option<Snapshot>,
+}
+
+/// Why a copy cannot be used.
+type Problem = String;
+
+/// Checks whose directory it is, makes it if need be, and locks it.
+pub fn claim(
+    folder: &Folder,
+    node: NodeId,
+    log_dirs: &[(PathBuf, Identity)],
+) -> Result<DirLock, ControllerError> {
+    let (disk, root) = (&*folder.disk, &folder.root);
+    match persist(None, || Identity::read(disk, root))? {
+        Some(own) => {
+            own.expect(root, own.cluster, node)?;
+            log_dirs.iter().try_for_each(|(path, found)| found.expect(path, own.cluster, node))?;
+        }
+        None => {
+            if let Some((log_dir, _)) = log_dirs.first() {
+                persist(None, || require_unused(folder))?;
+                let (metadata_dir, log_dir) = (root.clone(), log_dir.clone());
+                return Err(ControllerError::MetadataMissing { metadata_dir, log_dir });
+            }
+        }
+    }
+    Ok(persist(None, || {
+        files::create_folders(disk, root)?;
+        DirLock::take(disk, root)
+    })?)
+}
+
+/// Recovers a directory that has been claimed.
+pub fn recover(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), StorageError> {
+    persist(Some(folder), || match Identity::read(&*folder.disk, &folder.root)? {
+        Some(identity) => {
+            identity.expect(&folder.root, identity.cluster, node)?;
+            reopen(folder, identity)
+        }
+        None => create(folder, node),
+    })
+}
+
+/// Tries a step again while its trouble is not the disk's. Only the lock's holder, who passes
+/// the folder, may release the ballast.
+fn persist<T>(
+    locked: Option<&Folder>,
+    mut step: impl FnMut() -> Result<T, StorageError>,
+) -> Result<T, StorageError> {
+    for attempt in 1..ATTEMPTS {
+        match (step(), locked) {
+            (Err(StorageError::Io(error)), Some(folder)) if error.trouble() == Trouble::Full => {
+                folder.release_ballast()?;
+            }
+            (Err(StorageError::Io(error)), _) if error.trouble() != Trouble::Disk => {}
+            (done, _) => return done,
+        }
+        sleep(ATTEMPT_PAUSE * (attempt - 1));
+    }
+    step()
+}
+
+fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), StorageError> {
+    require_unused(folder)?;
+    let (marks, mark) = Slots::<Position>::load(&*folder.disk, &folder.root, MARK_NAME)?;
+    let mut writer = LogWriter::new(folder.clone(), marks, mark.unwrap_or_default());
+    writer.commit(&Log::default(), Vec::new())?;
+    writer.mend_mark()?;
+    let identity = Identity { cluster: ClusterId::random(), node, dir: DirId::random() };
+    identity.keep(&*folder.disk, &folder.root)?;
+    Ok((Recovered { identity, log: Log::default(), snapshot: None }, writer))
+}
+
+/// Checks that a directory with no identity holds at most what a first start leaves by crashing.
+fn require_unused(folder: &Folder) -> Result<(), StorageError> {
+    for name in LOG_NAMES.iter().chain(&SNAPSHOT_NAMES) {
+        let path = folder.root.join(name);
+        let bytes = files::if_present(files::read_whole(&*folder.disk, &path, Open::Read, 4096))?;
+        let blank = |file: LogFile<'_>| file.unread.is_none() && file.into_log() == Log::default();
+        if bytes.is_some_and(|bytes| !LogFile::parse(&bytes).is_ok_and(blank)) {
+            return Err(lost(folder, format!("it holds {name}, but no readable identity")));
+        }
+    }
+    Ok(())
+}
+
+fn reopen(folder: &Folder, identity: Identity) -> Result<(Recovered, LogWriter), StorageError> {
+    let (disk, root) = (&*folder.disk, &folder.root);
+    let (marks, mark) = Slots::<Position>::load(disk, root, MARK_NAME)?;
+    let mark_flaw = marks.flaw(root, 1);
+
+    let logs = read_copies::<Checkpoint, _>(folder, LOG_NAMES, |bytes| {
+        let file = LogFile::parse(bytes)?;
+        let damaged = mark.map_or_else(|| file.has_rot(), |mark| file.end() < mark);
+        match file.unread {
+            Some((flaw @ Flaw::TooNew(_), _)) => Err(flaw),
+            Some((flaw, _)) if damaged => Err(flaw),
+            None if damaged => Err(Flaw::Stale),
+            _ => Ok((file.end(), file.into_log())),
+        }
+    })?;
+    let newest = logs.iter().flatten().max_by_key(|(end, _)| *end);
+    let (end, log) = newest.ok_or_else(|| both_damaged(folder, LOG_NAMES, &logs))?.clone();
+
+    let snapshots = read_copies::<Snapshot, _>(folder, SNAPSHOT_NAMES, |bytes| {
+        let (snapshot, _) = files::decode::<Snapshot>(bytes)?;
+        if snapshot.last < log.purged { Err(Flaw::Stale) } else { Ok(snapshot) }
+    })?;
+    let snapshot = snapshots.iter().flatten().max_by_key(|snapshot| snapshot.last).cloned();
+    if snapshot.is_none() && log.purged.is_some() {
+        return Err(both_damaged(folder, SNAPSHOT_NAMES, &snapshots));
+    }
+
+    SNAPSHOT_NAMES.iter().try_for_each(|name| folder.remove(&draft_of(name)))?;
+    let mut writer = LogWriter::new(folder.clone(), marks, end);
+    writer.commit(&log, Vec::new())?;
+    for (name, copy) in LOG_NAMES.iter().zip(&logs) {
+        copy.as_ref().err().inspect(|problem| warn_mended(&root.join(name), problem));
+    }
+    let snapshot = mend_snapshots(folder, &snapshots, snapshot, &log)?;
+    if let Some((path, flaw)) = mark_flaw {
+        writer.mend_mark()?;
+        warn_mended(&path, &flaw.to_string());
+    }
+    identity.keep(disk, root)?;
+    Ok((Recovered { identity, log, snapshot }, writer))
+}
+
+/// Brings both copies up to the newest, and gives a snapshot that both of them reach.
+fn mend_snapshots(
+    folder: &Folder,
+    copies: &[Result<Snapshot, Problem>; 2],
+    newest: Option<Snapshot>,
+    log: &Log,
+) -> Result<Option<Snapshot>, StorageError> {
+    for (name, copy) in SNAPSHOT_NAMES.iter().zip(copies) {
+        // A crash or a full volume may leave a copy behind, or unwritten, until the log is purged.
+        let unwritten =
+            |problem: &&Problem| log.purged.is_none() && **problem == Flaw::Missing.to_string();
+        let damage = copy.as_ref().err().filter(|problem| !unwritten(problem));
+        let mended = match &newest {
+            Some(newest) if copy.as_ref().is_ok_and(|copy| copy.last == newest.last) => Ok(()),
+            Some(newest) => folder.replace(name, newest),
+            None => damage.map_or(Ok(()), |_| folder.remove(name)),
+        };
+        match mended {
+            Err(error) if error.trouble() == Trouble::Full && damage.is_none() => {
+                return Ok(copy.clone().ok());
+            }
+            mended => mended?,
+        }
+        damage.inspect(|problem| warn_mended(&folder.root.join(name), problem));
+    }
+    Ok(newest)
+}
+
+/// Reads both copies of a file from the device, since the cache may hold bytes whose sync failed.
+fn read_copies<F: Format, T>(
+    folder: &Folder,
+    names: [&str; 2],
+    parse: impl Fn(&[u8]) -> Result<T, Flaw>,
+) -> Result<[Result<T, Problem>; 2], StorageError> {
+    let read = |name| {
+        let (disk, path) = (&*folder.disk, folder.root.join(name));
+        let Some(file) =
+            files::if_present(disk.open(&path, Open::Read).map_err(Op::Open.on(&path)))?
+        else {
+            return Ok(Err(Flaw::Missing.to_string()));
+        };
+        file.sync().map_err(Op::Sync.on(&path))?;
+        let size = file.size().map_err(Op::Stat.on(&path))?;
+        match files::read_whole(disk, &path, Open::ReadUncached, size).map(|bytes| parse(&bytes)) {
+            Ok(Err(Flaw::TooNew(found))) => {
+                Err(StorageError::TooNew { path, found, supported: F::VERSION })
+            }
+            Ok(parsed) => Ok(parsed.map_err(|flaw| flaw.to_string())),
+            // A bad sector is what the other copy is for.
+            Err(error) if error.op == Op::Read && error.trouble() == Trouble::Disk => {
+                Ok(Err(format!("it cannot be read: {}", error.cause)))
+            }
+            Err(error) => Err(error.into()),
+        }
+    };
+    Ok([read(names[0])?, read(names[1])?])
+}
+
+fn warn_mended(path: &Path, problem: &str) {
+    tracing::warn!("restored {} from the other files beside it: {problem}", path.display());
+}
+
+fn both_damaged<T>(
+    folder: &Folder,
+    names: [&str; 2],
+    copies: &[Result<T, Problem>],
+) -> StorageError {
+    let problems = names.iter().zip(copies).filter_map(|(name, copy)| {
+        copy.as_ref().err().map(|problem| format!("{name} ({problem})"))
+    });
+    lost(folder, format!("neither {} can be used", problems.collect::<Vec<_>>().join(" nor ")))
+}
+
+fn lost(folder: &Folder, what: String) -> StorageError {
+    let problem = format!("{what}; restore the metadata directory from a backup");
+    StorageError::Damaged { path: folder.root.clone(), problem }
+}
