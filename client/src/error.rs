@@ -1,5 +1,6 @@
 //! What can go wrong. Each message names the address or the subject, the cause and the next step.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -99,8 +100,8 @@ pub enum Error {
     /// A broker took a request and has not answered it.
     #[error("no answer from {address}; check the broker, or allow more time")]
     NoAnswer { address: String },
-    /// The producer's task ended, as it does when its runtime shuts down.
-    #[error("the producer has stopped; close it before its runtime ends")]
+    /// A task of the client ended, as it does when its runtime shuts down.
+    #[error("the client has stopped; close it before its runtime ends")]
     Closed,
 }
 
@@ -126,6 +127,36 @@ impl Error {
             _ => None,
         }
     }
+
+    pub(crate) fn timed_out(self, after: Duration) -> Error {
+        match self {
+            Error::TimedOut { last, .. } => Error::TimedOut { after, last },
+            last => Error::TimedOut { after, last: Box::new(last) },
+        }
+    }
+}
+
+/// Turns the code and message in a reply from `address` into a result.
+pub(crate) fn check(
+    address: &str,
+    subject: impl Display,
+    code: i16,
+    message: Option<&str>,
+) -> Result<()> {
+    match ErrorCode(code) {
+        ErrorCode::NONE => Ok(()),
+        code => Err(Error::Broker {
+            address: address.to_owned(),
+            subject: subject.to_string(),
+            code,
+            message: message.map(str::to_owned),
+        }),
+    }
+}
+
+/// A reply from `address` says nothing of `subject`, which was asked about.
+pub(crate) fn left_out(address: &str, subject: impl Display) -> Error {
+    Error::Protocol { address: address.to_owned(), cause: format!("it leaves out {subject}") }
 }
 
 fn detail(message: &Option<String>) -> String {

@@ -1,0 +1,85 @@
+//! Managing a cluster, with a file for each family of requests.
+//!
+//! Brokers learn of a change one by one. A call that changes something therefore waits a little
+//! for all of them, so that the caller's next request sees the change wherever it goes.
+
+mod configs;
+mod records;
+mod topics;
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use larch_protocol::wire::RequestResponsePair;
+use tokio::time::{sleep, timeout};
+
+pub use self::configs::{ConfigEntry, ConfigSource};
+pub use self::records::TopicDescription;
+pub use self::topics::NewTopic;
+use crate::retry::wire_ms;
+use crate::{Client, Cluster, Connection, Result};
+
+/// The longest wait for every broker to show a change that the controller has made.
+const SETTLE_MAX: Duration = Duration::from_secs(3);
+const SETTLE_PAUSE: Duration = Duration::from_millis(20);
+
+/// Manages topics and describes the cluster. Each call retries until the client's timeout.
+#[derive(Clone, Debug)]
+pub struct Admin {
+    client: Client,
+}
+
+impl Admin {
+    pub(crate) fn new(client: Client) -> Admin {
+        Admin { client }
+    }
+
+    /// The cluster's id and its live brokers.
+    pub async fn cluster(&self) -> Result<Cluster> {
+        Ok(self.client.retry(|| self.client.metadata(Some(&[]), false)).await?.cluster)
+    }
+
+    async fn controller(&self) -> Result<Connection> {
+        let cluster = self.client.metadata(Some(&[]), false).await?.cluster;
+        // Any broker passes a request on, so a cluster that names no controller is still served.
+        let id = cluster.controller.or(cluster.brokers.first().map(|broker| broker.id));
+        self.client.broker(id.ok_or_else(|| self.client.silence(None))?).await
+    }
+
+    /// Sends `request` to the controller until `judge`, given its address and reply, is content.
+    async fn ask_controller<R: RequestResponsePair + Sync, T>(
+        &self,
+        request: &R,
+        judge: impl Fn(&str, R::Response) -> Result<T>,
+    ) -> Result<T> {
+        self.client
+            .retry(|| async {
+                let connection = self.controller().await?;
+                judge(connection.address(), connection.send(request).await?)
+            })
+            .await
+    }
+
+    /// Waits until each broker that answers `shows` the change. The change is made either way,
+    /// so a broker that is slow or away is no error.
+    async fn settle<F: Future<Output = Result<bool>>>(&self, shows: impl Fn(Connection) -> F) {
+        let shows = &shows;
+        let all = async {
+            let each = self.cluster().await?.brokers.into_iter().map(|broker| async move {
+                while !shows(self.client.broker(broker.id).await?).await? {
+                    sleep(SETTLE_PAUSE).await;
+                }
+                Result::<()>::Ok(())
+            });
+            Result::<_>::Ok(join_all(each).await)
+        };
+        if timeout(SETTLE_MAX, all).await.is_err() {
+            tracing::debug!("not every broker shows the change after {SETTLE_MAX:?}");
+        }
+    }
+
+    fn timeout_ms(&self) -> i32 {
+        let config = self.client.config();
+        wire_ms(config.timeout.min(config.request_timeout))
+    }
+}

@@ -1,0 +1,148 @@
+//! `larch-consumer`: prints a topic's records.
+//!
+//! Invariant: every record that was read is written out, whole, before the program waits for a
+//! broker or reports an error.
+
+mod format;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use larch_client::cli::parse::{self, Delimiter};
+use larch_client::cli::{self, Common, Failure, Interrupt, output};
+use larch_client::{Consumer, ConsumerConfig, Isolation, PartitionIndex, Start};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::format::Format;
+
+const WRITE_BYTES: usize = 64 << 10;
+/// How long an interrupted consumer waits for a reader that takes nothing.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Prints the records of topics, from the beginning, and then waits for more.
+#[derive(Debug, Parser)]
+#[command(name = "larch-consumer", version, after_help = EXAMPLES)]
+struct Args {
+    /// The topics to read
+    #[arg(short, long = "topic", value_name = "TOPIC", required = true, num_args = 1..)]
+    #[arg(value_delimiter = ',', value_parser = parse::topic)]
+    topics: Vec<String>,
+    /// Read only these partitions [default: all]
+    #[arg(short, long = "partition", value_name = "N,...")]
+    #[arg(value_delimiter = ',', value_parser = parse::partition)]
+    partitions: Vec<PartitionIndex>,
+    /// Where to start in each partition: beginning, end, an offset, -N for the last N, or @TIME
+    /// (milliseconds since 1970, or like 2026-01-31T09:30:00Z)
+    #[arg(short, long, value_name = "START", default_value = "beginning")]
+    #[arg(allow_negative_numbers = true, value_parser = parse::start)]
+    offset: Start,
+    /// Stop at the end that each partition had at the start
+    #[arg(short, long)]
+    exit: bool,
+    /// Stop after this many records
+    #[arg(short, long)]
+    count: Option<u64>,
+    /// Print the key and this delimiter before each value (\t, \xNN and so on)
+    #[arg(short = 'K', long, value_name = "DELIMITER", value_parser = parse::delimiter)]
+    #[arg(conflicts_with_all = ["format", "json"], allow_hyphen_values = true)]
+    key_delimiter: Option<Delimiter>,
+    /// End each record with this delimiter [default: \n]
+    #[arg(short = 'D', long, value_parser = parse::delimiter)]
+    #[arg(conflicts_with_all = ["format", "json"], allow_hyphen_values = true)]
+    delimiter: Option<Delimiter>,
+    /// Print this for each record: %s value, %k key, %t topic, %p partition, %o offset, %T time,
+    /// %h headers, %S and %K the lengths, %% a percent sign, \n a new line
+    #[arg(short, long, value_parser = Format::parse, conflicts_with = "json")]
+    #[arg(allow_hyphen_values = true)]
+    format: Option<Format>,
+    /// Also print the records of aborted and open transactions
+    #[arg(long)]
+    read_uncommitted: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+const EXAMPLES: &str = r"Examples:
+  larch-consumer -t greetings
+  larch-consumer -t orders -o -10 -e -f '%p:%o %k %s\n'
+  larch-consumer -t orders -o @2026-01-31T09:30:00Z -J";
+
+fn main() -> ExitCode {
+    cli::run(consume)
+}
+
+async fn consume(args: Args) -> Result<(), Failure> {
+    let mut config = ConsumerConfig::new().stop_at_end(args.exit);
+    if args.read_uncommitted {
+        config = config.isolation(Isolation::ReadUncommitted);
+    }
+    // A consumer that follows is meant to outlast a broker's restart, however long.
+    if args.is_finite() || args.common.timeout.is_some() {
+        config = config.outage_timeout(args.common.timeout());
+    }
+    let mut consumer = args.common.connect().await?.consumer(config);
+    for topic in BTreeSet::from_iter(&args.topics) {
+        match &args.partitions[..] {
+            [] => consumer.assign_topic(topic, args.offset).await?,
+            some => consumer.assign(topic, some, args.offset).await?,
+        }
+    }
+    let mut interrupt = Interrupt::watch(GRACE)?;
+    tracing::debug!("the start offsets are fixed");
+    let mut out = Vec::new();
+    let result = tokio::select! {
+        biased;
+        () = interrupt.raised() => match args.is_finite() {
+            true => Err(Failure::Failed("interrupted before the last record".into())),
+            false => Ok(()),
+        },
+        () = reader_gone() => Err(Failure::ClosedPipe),
+        printed = print(&args, &mut consumer, &mut out) => printed,
+    };
+    let written = output::print(&out);
+    result.and(written)
+}
+
+impl Args {
+    fn is_finite(&self) -> bool {
+        self.exit || self.count.is_some()
+    }
+}
+
+/// Leaves in `out` what it has not written yet.
+async fn print(args: &Args, consumer: &mut Consumer, out: &mut Vec<u8>) -> Result<(), Failure> {
+    let format = match &args.format {
+        Some(format) => format.clone(),
+        None if args.common.json => Format::json(),
+        None => Format::delimited(args.key_delimiter.as_ref(), args.delimiter.as_ref()),
+    };
+    let terminal = output::is_terminal();
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        let fetched = consumer.next_fetched()?;
+        if fetched.is_none() || out.len() >= WRITE_BYTES {
+            let written = output::print(out);
+            out.clear();
+            written?;
+            // Lets a signal be seen even while records never stop coming.
+            tokio::task::yield_now().await;
+        }
+        let record = if fetched.is_some() { fetched } else { consumer.next().await? };
+        let Some(record) = record else { break };
+        format.put(out, &record, terminal);
+    }
+    Ok(())
+}
+
+/// Ends when stdout is a pipe whose reader has gone. On an idle topic no write would tell.
+async fn reader_gone() {
+    if let Ok(stdout) = AsyncFd::with_interest(io::stdout(), Interest::ERROR)
+        && stdout.ready(Interest::ERROR).await.is_ok()
+    {
+        return;
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,364 @@
+//! The producer's task: it takes closed batches, finds their leaders, and sends them.
+//!
+//! Invariant: all of a partition's requests in flight are on one connection, so they arrive in
+//! order. The task never waits for one broker: every wait is a job in one set.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use larch_protocol::wire::ApiVersionsRequest;
+use tokio::sync::watch;
+
+use super::accumulator::Key;
+use super::request::{self, Reply};
+use super::sequencer::{Identity, Sequencer};
+use super::{Acks, Shared};
+use crate::metadata::Metadata;
+use crate::retry::{backoff, wire_ms};
+use crate::{Connection, Error, LeaderEpoch, NodeId, Result, Topic, TopicId};
+
+/// A request takes no more batches once it is this large.
+const REQUEST_BYTES: usize = 1 << 20;
+/// How often pauses and timeouts are looked at while batches wait.
+const TICK: Duration = Duration::from_millis(20);
+/// The least time between two look-ups of the leaders.
+const REFRESH_PAUSE: Duration = Duration::from_millis(100);
+/// When a busy producer looks for new partitions.
+const REFRESH_AGE: Duration = Duration::from_secs(30);
+/// A batch this old hints at a leader that has hung and been replaced.
+const STALL: Duration = Duration::from_secs(1);
+
+pub(super) struct Driver {
+    shared: Arc<Shared>,
+    identity: Option<Identity>,
+    routes: BTreeMap<Key, Route>,
+    links: HashMap<NodeId, Link>,
+    jobs: FuturesUnordered<BoxFuture<'static, Event>>,
+    /// Every batch with a lower serial has its result.
+    settled: watch::Sender<u64>,
+    refreshed: Instant,
+    /// Whether an error has cast doubt on the leaders.
+    doubt: bool,
+    refreshing: bool,
+    renewing: bool,
+    /// With `acks=0`, a connection that closes is the only sign of a refused record.
+    unconfirmed: Option<Error>,
+}
+
+struct Route {
+    sequencer: Sequencer,
+    leader: Option<NodeId>,
+    known_at: (Option<TopicId>, Option<LeaderEpoch>),
+    /// Where the requests in flight went.
+    sent_to: Option<NodeId>,
+}
+
+#[derive(Default)]
+struct Link {
+    connection: Option<Connection>,
+    in_flight: usize,
+    dialling: bool,
+    failures: u32,
+}
+
+enum Event {
+    Replies(NodeId, Vec<Reply>),
+    Dialled(NodeId, Result<Connection>),
+    Metadata(Result<Metadata>),
+    Identity(Result<Identity>),
+}
+
+impl Driver {
+    pub fn new(
+        shared: Arc<Shared>,
+        identity: Option<Identity>,
+        settled: watch::Sender<u64>,
+    ) -> Self {
+        Driver {
+            shared,
+            identity,
+            routes: BTreeMap::new(),
+            links: HashMap::new(),
+            jobs: FuturesUnordered::new(),
+            settled,
+            refreshed: Instant::now().checked_sub(REFRESH_PAUSE).unwrap_or_else(Instant::now),
+            doubt: false,
+            refreshing: false,
+            renewing: false,
+            unconfirmed: None,
+        }
+    }
+
+    /// Runs until the producer is closed and every record has its result.
+    pub async fn run(mut self) -> Result<()> {
+        let shared = self.shared.clone();
+        while let Some(pause) = self.turn(Instant::now()) {
+            tokio::select! {
+                Some(event) = self.jobs.next() => self.handle(event),
+                () = shared.wake.notified() => {}
+                () = tokio::time::sleep(pause) => {}
+            }
+            while let Some(Some(event)) = self.jobs.next().now_or_never() {
+                self.handle(event);
+            }
+        }
+        if shared.config.acks == Acks::None {
+            // A broker answers in order, so this reply shows that it has read every record.
+            for connection in self.links.values().filter_map(|link| link.connection.as_ref()) {
+                connection.send_at(&ApiVersionsRequest::default(), 0).await?;
+            }
+        }
+        self.unconfirmed.map_or(Ok(()), Err)
+    }
+
+    /// Does all that can be done now. Returns how long to wait, or `None` at the end.
+    fn turn(&mut self, now: Instant) -> Option<Duration> {
+        let (mut pause, mut unsettled, ended) = self.collect(now);
+        let (client, config) = (&self.shared.client, &self.shared.config);
+        for route in self.routes.values_mut() {
+            route.sequencer.expire(now, config.delivery_timeout, || client.silence(route.leader));
+        }
+        let oldest = || self.routes.values().filter_map(|route| route.sequencer.oldest());
+        unsettled = oldest().map(|batch| batch.serial).fold(unsettled, u64::min);
+        self.settled.send_if_modified(|settled| std::mem::replace(settled, unsettled) != unsettled);
+        let Some(waited) = oldest().map(|batch| now.duration_since(batch.opened)).max() else {
+            return (!ended).then_some(pause);
+        };
+        pause = pause.min(TICK);
+        self.refresh(now, waited);
+        self.renew_identity();
+        for (leader, keys) in self.waiting_by_leader() {
+            if let Some(connection) = self.connection(leader) {
+                while self.send_round(now, leader, &connection, &keys) {}
+            }
+        }
+        Some(pause)
+    }
+
+    /// Takes the batches that are due. Returns the time until the next is, the lowest serial
+    /// left behind, and whether the producer is closed.
+    fn collect(&mut self, now: Instant) -> (Duration, u64, bool) {
+        let config = &self.shared.config;
+        // With no memory left, lingering cannot bring more records.
+        let starved = self.shared.memory.available_permits() == 0;
+        let linger = if starved { Duration::ZERO } else { config.linger };
+        let linger = linger.min(config.delivery_timeout / 2);
+        // A batch that could not leave anyway goes on filling, but not past its timeout.
+        let longest = linger.max(STALL.min(config.delivery_timeout / 2));
+        let mut accumulator = self.shared.accumulator.lock();
+        let ended = accumulator.ended;
+        accumulator.close_where(|key, batch| {
+            let room = self.routes.get(key).is_none_or(|route| route.sequencer.has_room());
+            ended || now.duration_since(batch.opened) >= if room { linger } else { longest }
+        });
+        for (key, batch) in accumulator.take_closed() {
+            let route = self.routes.entry(key).or_insert_with(|| Route::new(self.identity));
+            route.sequencer.push(batch);
+        }
+        let (mut pause, mut lowest) = (REFRESH_AGE, accumulator.next_serial());
+        for batch in accumulator.open_batches() {
+            let left = linger.checked_sub(now.duration_since(batch.opened));
+            pause = pause.min(left.unwrap_or(TICK)).min(TICK);
+            lowest = lowest.min(batch.serial);
+        }
+        (pause, lowest, ended)
+    }
+
+    fn waiting_by_leader(&mut self) -> BTreeMap<NodeId, Vec<Key>> {
+        let mut waiting = BTreeMap::<_, Vec<_>>::new();
+        for (key, route) in &self.routes {
+            let drained = route.sequencer.in_flight() == 0 || route.sent_to == route.leader;
+            match (route.sequencer.oldest(), route.leader) {
+                (Some(_), Some(leader)) if drained => {
+                    waiting.entry(leader).or_default().push(key.clone())
+                }
+                _ => {}
+            }
+        }
+        waiting
+    }
+
+    /// The open connection to a broker. Dials if there is none and its last requests have ended.
+    fn connection(&mut self, node: NodeId) -> Option<Connection> {
+        let link = self.links.entry(node).or_default();
+        if let Some(closed) = link.connection.take_if(|connection| connection.is_closed()) {
+            self.doubt = true;
+            if self.shared.config.acks == Acks::None {
+                let cause = "with acks=0, records sent before that may be lost".into();
+                let address = closed.address().to_owned();
+                self.unconfirmed = Some(Error::Disconnected { address, cause });
+            }
+        }
+        if link.connection.is_none() && !link.dialling && link.in_flight == 0 {
+            link.dialling = true;
+            let (client, pause) =
+                (self.shared.client.clone(), link.failures.checked_sub(1).map(backoff));
+            self.jobs.push(Box::pin(async move {
+                if let Some(pause) = pause {
+                    tokio::time::sleep(pause).await;
+                }
+                Event::Dialled(node, client.dedicated(node, client.config()).await)
+            }));
+        }
+        link.connection.clone()
+    }
+
+    /// Sends the next batch of each partition that has one ready. Returns whether any had.
+    fn send_round(
+        &mut self,
+        now: Instant,
+        node: NodeId,
+        connection: &Connection,
+        keys: &[Key],
+    ) -> bool {
+        let config = &self.shared.config;
+        // The broker gives up on its followers before this client gives up on the broker.
+        let timeout_ms = wire_ms(self.shared.client.config().request_timeout / 4 * 3);
+        let mut ready = keys.iter().filter_map(|key| {
+            let route = self.routes.get_mut(key)?;
+            let (ticket, bytes) = route.sequencer.next(now, config.codec)?;
+            route.sent_to = Some(node);
+            Some((key.clone(), ticket, bytes))
+        });
+        let mut any = false;
+        loop {
+            let (mut batches, mut bytes) = (Vec::new(), 0);
+            while let Some(batch) = (bytes < REQUEST_BYTES).then(|| ready.next()).flatten() {
+                bytes += batch.2.len();
+                batches.push(batch);
+            }
+            if batches.is_empty() {
+                return any;
+            }
+            any = true;
+            self.links.entry(node).or_default().in_flight += 1;
+            let replies = request::produce(connection, config.acks, timeout_ms, batches);
+            self.jobs.push(replies.map(move |replies| Event::Replies(node, replies)).boxed());
+        }
+    }
+
+    fn refresh(&mut self, now: Instant, longest_wait: Duration) {
+        let lost = |route: &Route| route.leader.is_none() && route.sequencer.oldest().is_some();
+        let due = match () {
+            () if self.doubt || self.routes.values().any(lost) => REFRESH_PAUSE,
+            () if longest_wait >= STALL => STALL,
+            () => REFRESH_AGE,
+        };
+        if self.refreshing || now.duration_since(self.refreshed) < due {
+            return;
+        }
+        (self.refreshing, self.doubt) = (true, false);
+        let names: BTreeSet<_> = self.routes.keys().map(|(name, _)| &**name).collect();
+        let names: Vec<_> = names.into_iter().map(str::to_owned).collect();
+        let client = self.shared.client.clone();
+        self.jobs.push(Box::pin(async move {
+            Event::Metadata(client.metadata(Some(&names), false).await)
+        }));
+    }
+
+    fn renew_identity(&mut self) {
+        if !self.renewing && self.routes.values().any(|route| route.sequencer.needs_identity()) {
+            self.renewing = true;
+            let client = self.shared.client.clone();
+            self.jobs.push(Box::pin(async move {
+                Event::Identity(request::new_identity(&client).await)
+            }));
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        let now = Instant::now();
+        match event {
+            Event::Replies(node, replies) => {
+                self.links.entry(node).or_default().in_flight -= 1;
+                for (key, ticket, reply) in replies {
+                    if let Err(error) = &reply {
+                        tracing::debug!("{error}");
+                        self.doubt |= error.is_retriable();
+                    }
+                    let route = self.routes.get_mut(&key).expect("routes are never removed");
+                    route.sequencer.on_reply(now, ticket, reply);
+                }
+            }
+            Event::Dialled(node, dialled) => {
+                let link = self.links.entry(node).or_default();
+                link.dialling = false;
+                match dialled {
+                    Ok(connection) => (link.connection, link.failures) = (Some(connection), 0),
+                    Err(error) => {
+                        (link.failures, self.doubt) = (link.failures + 1, true);
+                        self.block(&error, |_, route| route.leader == Some(node));
+                    }
+                }
+            }
+            Event::Metadata(metadata) => {
+                (self.refreshing, self.refreshed) = (false, now);
+                match metadata {
+                    Ok(metadata) => metadata.topics.iter().for_each(|(name, topic)| match topic {
+                        Ok(topic) => self.learn(now, topic),
+                        Err(error) => self.block(error, |key, _| *key.0 == **name),
+                    }),
+                    Err(error) => self.block(&error, |_, route| route.leader.is_none()),
+                }
+            }
+            Event::Identity(identity) => {
+                self.renewing = false;
+                match identity {
+                    Ok(new) => {
+                        self.routes.values_mut().for_each(|route| route.sequencer.adopt(new))
+                    }
+                    Err(error) => self.block(&error, |_, route| route.sequencer.needs_identity()),
+                }
+            }
+        }
+    }
+
+    fn block(&mut self, error: &Error, affected: impl Fn(&Key, &Route) -> bool) {
+        tracing::debug!("{error}");
+        for (key, route) in &mut self.routes {
+            if affected(key, route) {
+                route.sequencer.on_blocked(error);
+            }
+        }
+    }
+
+    fn learn(&mut self, now: Instant, topic: &Topic) {
+        self.shared.accumulator.lock().learn(topic);
+        let name: Arc<str> = topic.name.as_str().into();
+        for partition in &topic.partitions {
+            // A route for every partition spares each a look-up before its first batch.
+            let route = self.routes.entry((name.clone(), partition.index));
+            let route = route.or_insert_with(|| Route::new(self.identity));
+            if route.known_at.0 == topic.id && partition.leader_epoch < route.known_at.1 {
+                continue;
+            }
+            (route.leader, route.known_at) = (partition.leader, (topic.id, partition.leader_epoch));
+            if let Err(error) = topic.leader(partition.index) {
+                route.sequencer.on_blocked(&error);
+            }
+            let waited = route.sequencer.oldest().map(|batch| now.duration_since(batch.opened));
+            let replaced = route.sent_to.filter(|&old| route.leader.is_some_and(|new| new != old));
+            if let Some(link) = replaced.and_then(|old| self.links.get(&old))
+                && route.sequencer.in_flight() > 0
+                && waited >= Some(STALL)
+            {
+                link.connection.iter().for_each(Connection::close);
+            }
+        }
+    }
+}
+
+impl Route {
+    fn new(identity: Option<Identity>) -> Route {
+        Route {
+            sequencer: Sequencer::new(identity),
+            leader: None,
+            known_at: (None, None),
+            sent_to: None,
+        }
+    }
+}
