@@ -1,1 +1,0 @@
-//! Larch beside Apache Kafka, under the same load.
