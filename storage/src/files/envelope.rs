@@ -97,7 +97,15 @@ pub fn kind_of(bytes: &[u8]) -> Option<[u8; 4]> {
 
 /// Reads a file. The inner error is damage that the caller may mend; a newer version is not.
 pub fn load<T: Format>(disk: &dyn Disk, path: &Path) -> Result<Result<T, Flaw>, StorageError> {
-    let Some(bytes) = if_present(read_whole(disk, path, Open::Read, FILE_BYTES_MAX))? else {
+    load_as(disk, path, Open::Read)
+}
+
+pub(super) fn load_as<T: Format>(
+    disk: &dyn Disk,
+    path: &Path,
+    mode: Open,
+) -> Result<Result<T, Flaw>, StorageError> {
+    let Some(bytes) = if_present(read_whole(disk, path, mode, FILE_BYTES_MAX))? else {
         return Ok(Err(Flaw::Missing));
     };
     match decode(&bytes) {

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Flaw, Format, encode, load, sync_folder, write_all_at};
+use super::envelope::load_as;
+use super::{Flaw, Format, encode, sync_folder, write_all_at};
 use crate::disk::{Disk, Open};
 use crate::{IoError, Op, StorageError};
 
@@ -36,6 +37,8 @@ pub struct Slots<T> {
     /// The highest sequence that either may hold, counting writes that failed.
     sequence: u64,
     folder_synced: bool,
+    /// Whether the slots are as an earlier process left them, which may have died before its sync.
+    inherited: bool,
     value: PhantomData<fn(T)>,
 }
 
@@ -43,19 +46,27 @@ impl<T: Format + Clone> Slots<T> {
     /// A pair whose files do not exist yet.
     pub fn new(name: &'static str) -> Self {
         let held = [Err(Flaw::Missing); 2];
-        Slots { name, held, sequence: 0, folder_synced: false, value: PhantomData }
+        Slots {
+            name,
+            held,
+            sequence: 0,
+            folder_synced: false,
+            inherited: false,
+            value: PhantomData,
+        }
     }
 
-    /// Reads both slots, and returns the newer value if either has one.
+    /// Reads both slots, and returns the newer value if either has one. They are read past the
+    /// cache, where a value whose sync failed looks as good as any.
     pub fn load(
         disk: &dyn Disk,
         folder: &Path,
         name: &'static str,
     ) -> Result<(Self, Option<T>), StorageError> {
-        let mut slots = Self::new(name);
+        let mut slots = Slots { inherited: true, ..Self::new(name) };
         let mut newest = None;
         for index in 0..2 {
-            let slot = load::<Slot<T>>(disk, &slots.path(folder, index))?;
+            let slot = load_as::<Slot<T>>(disk, &slots.path(folder, index), Open::ReadUncached)?;
             slots.held[index] = slot.as_ref().map(|slot| slot.sequence).map_err(|&flaw| flaw);
             if let Some(slot) = slot.ok().filter(|slot| slot.sequence >= slots.sequence) {
                 slots.sequence = slot.sequence;
@@ -99,9 +110,15 @@ impl<T: Format + Clone> Slots<T> {
         value: &T,
         copies: usize,
     ) -> Result<(), IoError> {
+        let older = usize::from(self.held[1].ok() < self.held[0].ok());
+        if self.inherited && self.held[1 - older].is_ok() {
+            let path = self.path(folder, 1 - older);
+            let file = disk.open(&path, Open::Write).map_err(Op::Open.on(&path))?;
+            file.sync().map_err(Op::Sync.on(&path))?;
+        }
+        self.inherited = false;
         self.sequence += 1;
         let bytes = encode(&Slot { sequence: self.sequence, value: value.clone() });
-        let older = usize::from(self.held[1].ok() < self.held[0].ok());
         for index in [older, 1 - older].into_iter().take(copies) {
             let path = self.path(folder, index);
             let file = disk.open(&path, Open::WriteOrCreate).map_err(Op::Open.on(&path))?;
