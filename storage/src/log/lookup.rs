@@ -44,7 +44,7 @@ pub struct ReadLimits {
 pub struct Slice {
     /// Whole batches, the first of which holds the offset that was asked for.
     pub region: Option<Region>,
-    /// Whether it stopped at a segment's end, at damage or at the byte limit, with more to read.
+    /// Whether it stopped short of the end that was asked for, with more to read.
     pub more: bool,
 }
 
@@ -140,16 +140,15 @@ impl Log {
         let mut last = places.take_while(|it| fits(it.end, it.bytes.end)).last().unwrap_or(first);
 
         // Past the first span, only whole spans are taken, which needs no further read.
-        let (further, blocked) = with_index(&segment, patience, |index, _| {
+        let further = with_index(&segment, patience, |index, _| {
             let spans = index.from(last.end);
             let count = spans.partition_point(|span| fits(span.end(), span.bytes().end));
-            let blocked = spans.get(count).is_some_and(|span| span.bytes().end > until);
-            (spans[..count].last().copied(), blocked)
+            spans[..count].last().copied()
         })?;
         if let Some(span) = further {
             last = Place { end: span.end(), bytes: span.bytes() };
         }
-        let more = last.end < limit && (blocked || last.end >= stop);
+        let more = last.end < limit;
         Ok(Slice { region: Some(Region::new(&segment, from..last.bytes.end)), more })
     }
 
