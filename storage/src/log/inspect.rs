@@ -88,7 +88,7 @@ fn durable_extents(
     Ok(extents)
 }
 
-/// What a scan finds, and the spans whose batches look good but are not those that were indexed.
+/// What a scan finds, and the ranges whose batches look good but are known or indexed otherwise.
 fn damage_in(
     location: &Location,
     extent: &Extent,
@@ -105,11 +105,18 @@ fn damage_in(
             }
         }
     })?;
-    for (span, crc) in index.spans.iter().zip(crcs) {
-        let (offsets, bytes) = (span.base..span.end(), span.bytes());
-        let explains = |it: &Damage| it.bytes.start < bytes.end && bytes.start < it.bytes.end;
-        if crc != span.headers_crc && !found.iter().any(explains) {
-            found.push(Damage { offsets, bytes, cause: Cause::Checksum });
+    // Other causes can heal, and the scan has just seen whether they did.
+    let recorded = extent.damage.iter().filter(|damage| damage.cause == Cause::Checksum).cloned();
+    let changed = index.spans.iter().zip(crcs).filter(|(span, crc)| *crc != span.headers_crc);
+    let changed = changed.map(|(span, _)| Damage {
+        offsets: span.base..span.end(),
+        bytes: span.bytes(),
+        cause: Cause::Checksum,
+    });
+    for damage in recorded.chain(changed) {
+        let bytes = &damage.bytes;
+        if !found.iter().any(|it| it.bytes.start < bytes.end && bytes.start < it.bytes.end) {
+            found.push(damage);
         }
     }
     found.sort_by_key(|damage| damage.bytes.start);
