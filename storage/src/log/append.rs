@@ -14,10 +14,14 @@ use crate::files::sync_folder;
 
 impl Log {
     /// Starts a leader epoch at the log's end. Appends of any other epoch are refused from here on.
+    /// An older epoch than the log knows is refused too: recovery would take its batches for damage.
     pub fn begin_epoch(&self, epoch: LeaderEpoch) -> Result<(), LogError> {
         let _writer = self.writer.lock();
         self.check_open()?;
         let mut view = self.view.write();
+        if view.epochs.latest() > Some(epoch) {
+            return Err(LogError::Fenced(epoch));
+        }
         let end = view.end.offset;
         view.epochs.begin(epoch, end);
         Ok(())
@@ -32,7 +36,7 @@ impl Log {
         now_ms: i64,
     ) -> Result<Appended, LogError> {
         let mut producers = self.writer.lock();
-        self.check_open()?;
+        self.check_synced()?;
         let (mut segment, end, config) = {
             let view = self.view.read();
             if view.epochs.latest() != Some(epoch) {
@@ -59,7 +63,7 @@ impl Log {
         segment.write(&*file, parts, position).map_err(|cause| self.fail(cause))?;
 
         // A sync may have failed while this was being written.
-        self.check_open()?;
+        self.check_synced()?;
         producers.record(&header, now_ms);
         {
             let mut view = self.view.write();
@@ -70,6 +74,12 @@ impl Log {
         drop(producers);
         self.notify();
         Ok(Appended::of(&header))
+    }
+
+    /// As `check_open`, and fails the log if a sync did as one of its descriptors was evicted.
+    fn check_synced(&self) -> Result<(), LogError> {
+        self.check_open()?;
+        self.location.failed_sync.get().map_or(Ok(()), |cause| Err(self.fail(cause.clone())))
     }
 
     /// Goes on in a new file. The old one is sealed by the next checkpoint, so nothing is synced

@@ -107,7 +107,7 @@ pub(crate) fn walk_durable(
     let forgiving = suspect || extent.damage.iter().any(|known| known.cause == Cause::Unreadable);
     let end = Cursor { position: extent.bytes, offset: extent.end };
     let mut scanner = Scanner::new(file.as_deref(), &path, forgiving)?;
-    scanner.walk(from, Ground::Durable { end, epoch: None }, visit).map(drop)
+    scanner.walk(from, None, Ground::Durable { end, epoch: None }, visit).map(drop)
 }
 
 /// Reads the index of `extent`. One that covers more of the same segment comes from a checkpoint

@@ -4,16 +4,19 @@
 //! file through it, so nothing can touch the old place after a move or a deletion.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use larch_protocol::Offset;
 
 use super::cache::Caches;
+use crate::IoError;
 use crate::disk::Disk;
 
 pub(crate) const SEGMENT: &str = "log";
 pub(crate) const INDEX: &str = "idx";
+/// An index that was being written when a checkpoint failed.
+pub(crate) const INDEX_DRAFT: &str = "idx.tmp";
 /// Ends the name of a file of bytes that recovery cut from a segment.
 pub(crate) const CUT: &str = "cut";
 
@@ -25,11 +28,20 @@ pub(crate) struct Location {
     retired: AtomicBool,
     /// Whether something was found or rebuilt that the next checkpoint must save.
     pub(crate) unsaved: AtomicBool,
+    /// The first sync of a segment that failed, whoever asked for it.
+    pub(crate) failed_sync: OnceLock<IoError>,
 }
 
 impl Location {
     pub(crate) fn new(disk: Arc<dyn Disk>, caches: Arc<Caches>, folder: PathBuf) -> Arc<Location> {
-        Arc::new(Location { disk, caches, folder, retired: false.into(), unsaved: false.into() })
+        Arc::new(Location {
+            disk,
+            caches,
+            folder,
+            retired: false.into(),
+            unsaved: false.into(),
+            failed_sync: OnceLock::new(),
+        })
     }
 
     pub(crate) fn folder(&self) -> &Path {

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::Keeper;
 use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
-use super::location::{Location, SEGMENT};
+use super::location::{INDEX, Location, SEGMENT};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
 use super::producers::Producers;
 use super::scan::Found;
@@ -30,7 +30,8 @@ pub(crate) struct Hints<'a> {
     pub(crate) mark: Option<Mark>,
     /// Whether its marks were lost, so that a missing one means nothing.
     pub(crate) marks_lost: bool,
-    /// Segments in which a read has failed. They are read whole, and what still fails is damage.
+    /// Segments or indexes in which a read has failed. Their segments are read whole, and what
+    /// still fails is damage.
     pub(crate) suspects: &'a BTreeSet<PathBuf>,
 }
 
@@ -83,9 +84,8 @@ impl Log {
         replay(&location, &segments, &mut derived, now_ms)?;
 
         let open = segments.pop().expect("it was just pushed").contents.read().clone();
-        let observe = |header: &Header| derived.observe(header, now_ms);
         let recovered =
-            tail::recover(&location, &manifest, open, &listing, hints, now_ms, observe)?;
+            tail::recover(&location, &manifest, open, &listing, hints, now_ms, &mut derived)?;
         segments.extend(recovered);
 
         let end = segments.last().expect("a log always keeps one segment").end();
@@ -147,7 +147,8 @@ fn check_listed(
 ) -> Result<(Contents, u64), IoError> {
     let path = location.segment_file(extent.base, SEGMENT);
     let size = tail::file_size(location, &path)?.unwrap_or(0);
-    let suspect = hints.suspects.contains(&path);
+    let suspect = hints.suspects.contains(&path)
+        || hints.suspects.contains(&location.segment_file(extent.base, INDEX));
     let known_short =
         |damage: &Damage| damage.bytes.start <= size && damage.bytes.end == extent.bytes;
     let newly_short = size < extent.bytes && !extent.damage.iter().any(known_short);
@@ -182,12 +183,18 @@ fn reads_again(location: &Location, base: Offset, damage: &Damage) -> bool {
 /// The producers and epochs, each as far as it has been brought.
 pub(super) struct Derived {
     pub(super) producers: Snapshot<Producers>,
-    epochs: Snapshot<EpochCache>,
+    pub(super) epochs: Snapshot<EpochCache>,
+    /// The base offset of the last batch that it saw.
+    previous: Option<Offset>,
 }
 
 impl Derived {
     fn none(generation: Generation) -> Derived {
-        Derived { producers: nothing_yet(generation), epochs: nothing_yet(generation) }
+        Derived {
+            producers: nothing_yet(generation),
+            epochs: nothing_yet(generation),
+            previous: None,
+        }
     }
 
     /// Reads both files. One that is flawed, or reaches past `limit`, starts from nothing.
@@ -199,16 +206,24 @@ impl Derived {
         Ok(Derived {
             producers: load_snapshot(location, Producers::NAME, manifest, limit)?,
             epochs: load_snapshot(location, EpochCache::NAME, manifest, limit)?,
+            previous: None,
         })
     }
 
-    fn observe(&mut self, header: &Header, now_ms: i64) {
+    pub(super) fn observe(&mut self, header: &Header, now_ms: i64) {
         if header.base_offset >= self.producers.end {
             self.producers.state.record(header, now_ms);
         }
         if let Some(epoch) = header.leader_epoch.filter(|_| header.base_offset >= self.epochs.end) {
-            self.epochs.state.begin(epoch, header.base_offset);
+            // Where epochs fall, a bit has flipped: in the batch before if that one alone has the
+            // higher epoch, and otherwise in this one.
+            let epochs = &mut self.epochs.state;
+            let mut higher = epochs.starts().iter().filter(|&&(known, _)| known > epoch);
+            if higher.all(|&(_, start)| Some(start) == self.previous) {
+                epochs.begin(epoch, header.base_offset);
+            }
         }
+        self.previous = Some(header.base_offset);
     }
 }
 

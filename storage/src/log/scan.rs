@@ -76,6 +76,7 @@ impl<'a> Scanner<'a> {
     pub(crate) fn walk(
         &mut self,
         mut at: Cursor,
+        epoch_min: Option<LeaderEpoch>,
         ground: Ground,
         mut visit: impl FnMut(Found<'_>),
     ) -> Result<Cursor, IoError> {
@@ -84,8 +85,7 @@ impl<'a> Scanner<'a> {
             _ => (Cursor { position: u32::MAX.into(), offset: Offset(i64::MAX as u64) }, None),
         };
         let position_max = end.position.min(self.size);
-        let mut bounds =
-            Bounds { position_max, offset_max: end.offset, epoch_min: None, epoch_max };
+        let mut bounds = Bounds { position_max, offset_max: end.offset, epoch_min, epoch_max };
         while at.position < position_max {
             let (position, header) = match self.next_in_order(at, bounds)? {
                 Some(header) => (at.position, header),
@@ -103,7 +103,8 @@ impl<'a> Scanner<'a> {
             bounds.epoch_min = header.leader_epoch;
             at = after(position, &header);
         }
-        if matches!(ground, Ground::Durable { .. }) && at != end {
+        // Bytes past the last offset are a torn tail whose cut was not synced; they cost no record.
+        if matches!(ground, Ground::Durable { .. }) && at.offset != end.offset {
             visit(self.damage(at, end));
             at = end;
         }
@@ -120,8 +121,11 @@ impl<'a> Scanner<'a> {
             let lower = |later: &Header| {
                 later.base_offset == next.offset && later.leader_epoch < header.leader_epoch
             };
-            if self.batch_at(next.position, bounds, lower)?.is_some() {
-                return Ok(None);
+            if let Some(second) = self.batch_at(next.position, bounds, lower)? {
+                // Unless the flip is in the second batch, which a third can tell.
+                let agrees = |third: &Header| third.leader_epoch == header.leader_epoch;
+                let position = after(next.position, &second).position;
+                return Ok(self.batch_at(position, bounds, agrees)?.map(|_| header));
             }
         }
         Ok(Some(header))

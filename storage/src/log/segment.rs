@@ -129,7 +129,8 @@ impl Segment {
         if self.dirty.swap(false, SeqCst) {
             let closed = || Err(io::Error::other("it was closed before it was synced"));
             if let Err(cause) = file.map_or_else(closed, |file| file.sync()) {
-                self.failed_sync.get_or_init(|| Op::Sync.on(&self.path())(cause));
+                let error = self.failed_sync.get_or_init(|| Op::Sync.on(&self.path())(cause));
+                self.location.failed_sync.get_or_init(|| error.clone());
             }
         }
         self.check_synced()

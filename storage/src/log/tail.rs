@@ -11,19 +11,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::Offset;
-use larch_protocol::batch::Header;
 
+use super::EpochCache;
 use super::contents::{Contents, warn_of_damage};
 use super::location::{CUT, Location, SEGMENT, parse_segment_file};
 use super::manifest::{Manifest, Mark};
-use super::recover::Hints;
+use super::recover::{Derived, Hints};
 use super::scan::{Cursor, Found, Ground, Scanner};
 use super::segment::Segment;
 use crate::disk::{Entry, Open};
 use crate::files::{if_present, read_exact_at, sync_folder, write_all_at};
 use crate::{IoError, Op, Trouble};
 
-/// Returns the manifest's open segment and those after it, all durable. `observe` sees each batch.
+/// Returns the manifest's open segment and those after it, all durable, and shows `derived` each
+/// of their batches.
 pub(super) fn recover(
     location: &Arc<Location>,
     manifest: &Manifest,
@@ -31,7 +32,7 @@ pub(super) fn recover(
     listing: &[Entry],
     hints: &Hints<'_>,
     now_ms: i64,
-    observe: impl FnMut(&Header),
+    derived: &mut Derived,
 ) -> Result<Vec<Arc<Segment>>, IoError> {
     let saved = hints.mark.filter(|mark| mark.generation == manifest.generation);
     let mark = saved.map_or(manifest.mark(), |saved| saved.max(manifest.mark()));
@@ -45,8 +46,8 @@ pub(super) fn recover(
     later.sort_by(|a, b| b.cmp(a));
     later.dedup();
 
-    let mut tail = Tail { location, hints, mark, now_ms, observe };
-    let mut renamed = !later.is_empty();
+    let epochs = derived.epochs.state.clone();
+    let mut tail = Tail { location, hints, mark, now_ms, epochs, derived };
     let mut recovered = Vec::new();
     let mut last = open;
     let settled = loop {
@@ -71,23 +72,23 @@ pub(super) fn recover(
         let path = location.segment_file(end, SEGMENT);
         if_present(location.disk.remove_file(&path).map_err(Op::Remove.on(&path)))?;
         recovered.push(Segment::create(location, end, manifest.generation)?);
-        renamed = true;
     }
-    if renamed {
-        sync_folder(&*location.disk, location.folder())?;
-    }
+    // Even if nothing changed here: the last process may have died before it synced a new name.
+    sync_folder(&*location.disk, location.folder())?;
     Ok(recovered)
 }
 
-struct Tail<'a, F> {
+struct Tail<'a> {
     location: &'a Location,
     hints: &'a Hints<'a>,
     mark: Mark,
     now_ms: i64,
-    observe: F,
+    /// As they were known before the tail was read. No batch has a lower one than they give it.
+    epochs: EpochCache,
+    derived: &'a mut Derived,
 }
 
-impl<F: FnMut(&Header)> Tail<'_, F> {
+impl Tail<'_> {
     /// Extends `contents` by what its file holds. Returns whether the file ends exactly at the
     /// mark, so that it may take more appends.
     fn segment(&mut self, contents: &mut Contents, next: Option<Offset>) -> Result<bool, IoError> {
@@ -141,10 +142,11 @@ impl<F: FnMut(&Header)> Tail<'_, F> {
         let file = if_present(location.disk.open(&path, mode).map_err(Op::Open.on(&path)))?;
         Scanner::new(file.as_deref(), &path, suspect)?.walk(
             contents.cursor(),
+            self.epochs.epoch_at(contents.extent.end),
             ground,
             |found| {
                 match &found {
-                    Found::Batch { header, .. } => (self.observe)(header),
+                    Found::Batch { header, .. } => self.derived.observe(header, self.now_ms),
                     Found::Damage(damage) => {
                         warn_of_damage(location, base, damage);
                         location.unsaved.store(true, SeqCst);

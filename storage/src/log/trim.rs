@@ -6,7 +6,7 @@
 use larch_protocol::Offset;
 
 use super::checkpoint::Keeper;
-use super::location::{CUT, INDEX, Location, SEGMENT, parse_segment_file};
+use super::location::{CUT, INDEX, INDEX_DRAFT, Location, SEGMENT, parse_segment_file};
 use super::manifest::{Extent, Manifest};
 use super::{Log, LogError};
 use crate::disk::Entry;
@@ -118,7 +118,7 @@ pub(super) fn sweep(location: &Location, all: &[Entry], kept: &Manifest) -> Resu
     };
     for entry in all {
         let given_up = match parse_segment_file(&entry.name) {
-            Some((base, SEGMENT | INDEX)) => !listed(base),
+            Some((base, SEGMENT | INDEX | INDEX_DRAFT)) => !listed(base),
             Some((base, extension)) => base < first && extension.ends_with(CUT),
             None => false,
         };

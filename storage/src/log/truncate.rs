@@ -9,7 +9,7 @@ use larch_protocol::Offset;
 
 use super::checkpoint::Keeper;
 use super::contents::{Contents, start_of, walk_durable};
-use super::location::{INDEX, SEGMENT, parse_segment_file};
+use super::location::{INDEX, INDEX_DRAFT, SEGMENT, parse_segment_file};
 use super::manifest::{Damage, Extent, Manifest};
 use super::producers::Producers;
 use super::recover::{Derived, replay};
@@ -75,7 +75,7 @@ impl Log {
         // Last first, so that a crash leaves a log without gaps.
         dropped.iter().for_each(|segment| segment.retire());
         for entry in list(location)?.iter().rev() {
-            if matches!(parse_segment_file(&entry.name), Some((base, SEGMENT | INDEX)) if base >= end)
+            if matches!(parse_segment_file(&entry.name), Some((base, SEGMENT | INDEX | INDEX_DRAFT)) if base >= end)
             {
                 remove(location, &entry.name)?;
             }
