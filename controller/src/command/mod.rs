@@ -12,6 +12,8 @@ mod configs;
 mod election;
 mod placement;
 mod replicas;
+#[cfg(test)]
+mod tests;
 mod topics;
 
 use std::collections::BTreeMap;

@@ -48,6 +48,8 @@ pub fn draft_of(name: &str) -> String {
     format!("{name}.tmp")
 }
 
+type Copies = Vec<(PathBuf, Box<dyn File>)>;
+
 pub struct LogWriter {
     folder: Folder,
     marks: Slots<Position>,
@@ -55,7 +57,7 @@ pub struct LogWriter {
     /// The length of each copy.
     bytes: u64,
     /// `None` when the next write must begin a new generation.
-    copies: Option<Vec<(PathBuf, Box<dyn File>)>>,
+    copies: Option<Copies>,
 }
 
 impl LogWriter {
@@ -86,11 +88,7 @@ impl LogWriter {
         self.marks.store_both(&*self.folder.disk, &self.folder.root, &self.end)
     }
 
-    fn append(
-        &mut self,
-        copies: &[(PathBuf, Box<dyn File>)],
-        changes: Vec<Change>,
-    ) -> Result<(), IoError> {
+    fn append(&mut self, copies: &Copies, changes: Vec<Change>) -> Result<(), IoError> {
         let record = files::encode(&Record { position: self.end.next(), changes });
         // Both writes come first, so that a journalling file system can commit them together.
         for (path, file) in copies {
@@ -103,7 +101,7 @@ impl LogWriter {
         Ok(())
     }
 
-    fn begin_generation(&mut self, log: &Log) -> Result<Vec<(PathBuf, Box<dyn File>)>, IoError> {
+    fn begin_generation(&mut self, log: &Log) -> Result<Copies, IoError> {
         self.end = Position { generation: self.end.generation + 1, records: 0 };
         let checkpoint = Checkpoint { generation: self.end.generation, log: log.clone() };
         let mut copies = Vec::new();

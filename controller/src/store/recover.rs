@@ -4,6 +4,7 @@
 //! that was acknowledged. A new directory gets its identity last, so one that has an identity has
 //! had a log.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use larch_protocol::{ClusterId, DirId, NodeId};
 use larch_storage::disk::Open;
 use larch_storage::files::{self, DirLock, Flaw, Format, Identity, Slots};
-use larch_storage::{Op, StorageError, Trouble};
+use larch_storage::{IoError, Op, StorageError, Trouble};
 
 use super::files::{Folder, LogWriter, draft_of};
 use super::format::*;
@@ -88,6 +89,7 @@ fn persist<T>(
 
 fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), StorageError> {
     require_unused(folder)?;
+    sync_ancestors(folder)?;
     let (marks, mark) = Slots::<Position>::load(&*folder.disk, &folder.root, MARK_NAME)?;
     let mut writer = LogWriter::new(folder.clone(), marks, mark.unwrap_or_default());
     writer.commit(&Log::default(), Vec::new())?;
@@ -95,6 +97,19 @@ fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), Stora
     let identity = Identity { cluster: ClusterId::random(), node, dir: DirId::random() };
     identity.keep(&*folder.disk, &folder.root)?;
     Ok((Recovered { identity, log: Log::default(), snapshot: None }, writer))
+}
+
+/// An earlier attempt may have made any folder on the path without syncing its name.
+fn sync_ancestors(folder: &Folder) -> Result<(), IoError> {
+    folder.root.ancestors().skip(2).try_for_each(|ancestor| {
+        files::sync_folder(&*folder.disk, ancestor).or_else(|error| match error.cause.kind() {
+            // We cannot have made anything in such a folder.
+            ErrorKind::PermissionDenied
+            | ErrorKind::ReadOnlyFilesystem
+            | ErrorKind::InvalidInput => Ok(()),
+            _ => Err(error),
+        })
+    })
 }
 
 /// Checks that a directory with no identity holds at most what a first start leaves by crashing.

@@ -56,6 +56,14 @@ pub static CATALOGUE: &[Key] = &[
         doc: "How long compaction keeps tombstones.",
     },
     Key {
+        name: "errors.deadletterqueue.group.enable",
+        broker_name: None,
+        values: Boolean,
+        default: "false",
+        has_effect: false,
+        doc: "Whether share groups may use the topic for dead letters.",
+    },
+    Key {
         name: "file.delete.delay.ms",
         broker_name: Some("log.segment.delete.delay.ms"),
         values: Long { min: 0 },
@@ -136,6 +144,14 @@ pub static CATALOGUE: &[Key] = &[
         doc: "The longest that a record waits for compaction.",
     },
     Key {
+        name: "max.decompressed.message.bytes",
+        broker_name: Some("max.decompressed.message.bytes"),
+        values: Int { min: 1, max: 2_147_483_639 },
+        default: "2147483639",
+        has_effect: false,
+        doc: "Kafka's limit on a decompressed record; Larch limits each batch, for all topics alike.",
+    },
+    Key {
         name: "max.message.bytes",
         broker_name: Some("message.max.bytes"),
         values: Int { min: 0, max: i32::MAX },
@@ -198,6 +214,22 @@ pub static CATALOGUE: &[Key] = &[
         default: "false",
         has_effect: false,
         doc: "Whether Kafka takes a segment's room in advance.",
+    },
+    Key {
+        name: "remote.copy.lag.bytes",
+        broker_name: Some("log.remote.copy.lag.bytes"),
+        values: Long { min: -1 },
+        default: "-1",
+        has_effect: false,
+        doc: "How many bytes tiered storage lets gather before it uploads.",
+    },
+    Key {
+        name: "remote.copy.lag.ms",
+        broker_name: Some("log.remote.copy.lag.ms"),
+        values: Long { min: -1 },
+        default: "0",
+        has_effect: false,
+        doc: "How long tiered storage waits before it uploads.",
     },
     Key {
         name: "remote.log.copy.disable",
