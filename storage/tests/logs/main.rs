@@ -1,0 +1,12 @@
+//! Logs and log directories, through their public interface.
+
+mod crashes;
+mod damage;
+mod directory;
+mod model;
+mod properties;
+mod real_disk;
+mod rig;
+mod small_files;
+mod syncs;
+mod warnings;
