@@ -125,14 +125,19 @@ pub(crate) fn read_index(
     }))
 }
 
-/// The contents of a listed segment with its index in memory, read or rebuilt.
-pub(crate) fn load(location: &Location, extent: Extent) -> Result<Contents, StorageError> {
+/// The contents of a listed segment with its index in memory, read or rebuilt. `is_gone` tells
+/// whether the segment has been given up meanwhile, which explains a missing index.
+pub(crate) fn load(
+    location: &Location,
+    extent: Extent,
+    is_gone: impl Fn() -> bool,
+) -> Result<Contents, StorageError> {
     if extent.bytes == 0 {
         return Ok(Contents::listed(extent));
     }
     match read_index(location, &extent)? {
         Ok(Some(index)) => return Ok(Contents { index: Some(index), ..Contents::listed(extent) }),
-        Err(flaw) if !location.is_retired() => {
+        Err(flaw) if !is_gone() => {
             let path = location.segment_file(extent.base, INDEX);
             tracing::warn!("rebuilding {} from its segment: {flaw}", path.display());
         }
@@ -187,10 +192,12 @@ impl Segment {
         if let Some(result) = self.with_index_now(&read) {
             return Ok(result);
         }
-        if self.is_retired() {
-            return Err(self.gone(Op::Read).into());
-        }
-        let Contents { extent, index, saved_bytes } = load(&self.location, self.extent())?;
+        let live = || if self.is_retired() { Err(self.gone(Op::Read)) } else { Ok(()) };
+        live()?;
+        let Contents { extent, index, saved_bytes } =
+            load(&self.location, self.extent(), || self.is_retired())?;
+        // If it was given up meanwhile, what was read came from no file or from another's.
+        live()?;
         extent.damage.into_iter().for_each(|damage| self.add_damage(damage));
         let index = index.unwrap_or_default();
         let result = read(&index, &self.extent());

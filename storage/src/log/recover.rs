@@ -78,7 +78,7 @@ impl Log {
         }
         let mut open = check_listed(&location, &manifest.open, hints)?.0;
         if open.index.is_none() {
-            open = contents::load(&location, open.extent)?;
+            open = contents::load(&location, open.extent, || false)?;
         }
         segments.push(Segment::new(&location, open));
         replay(&location, &segments, &mut derived, now_ms)?;
