@@ -6,6 +6,7 @@
 pub(crate) mod marks;
 pub(crate) mod names;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -261,10 +262,10 @@ fn find_replicas(
     }
     // A folder under another name is still the replica, unless it is a copy of one.
     for stray in strays {
-        if replicas.contains_key(&stray.name.id) {
-            set_aside(disk, root, &stray.folder, &format!("it is a copy of {}", stray.name))?;
+        if let Entry::Vacant(free) = replicas.entry(stray.name.id) {
+            free.insert(stray);
         } else {
-            replicas.insert(stray.name.id, stray);
+            set_aside(disk, root, &stray.folder, &format!("it is a copy of {}", stray.name))?;
         }
     }
     Ok(replicas)

@@ -115,6 +115,8 @@ impl<T: Format + Clone> Slots<T> {
             let path = self.path(folder, 1 - older);
             let file = disk.open(&path, Open::Write).map_err(Op::Open.on(&path))?;
             file.sync().map_err(Op::Sync.on(&path))?;
+            sync_folder(disk, folder)?;
+            self.folder_synced = true;
         }
         self.inherited = false;
         self.sequence += 1;
