@@ -144,7 +144,7 @@ fn a_lack_of_descriptors_at_any_operation_loses_nothing_durable() {
 
 #[test]
 fn dying_at_any_operation_loses_nothing_durable() {
-    fail_every_operation(Fault::Dying, &[&CRASHES[..], &[Crash::PowerCut; 2]].concat());
+    fail_every_operation(Fault::Dying, &[&CRASHES[..], &[Crash::PowerCut; 4]].concat());
 }
 
 /// Fails each operation of the start that follows `crashed`, which gets a seed.
@@ -251,5 +251,56 @@ fn a_crash_while_creating_or_deleting_leaves_a_whole_replica_or_none() {
             assert!(created);
             assert_eq!(rig.disk.files(ROOT).iter().filter(|path| is_segment(path)).count(), 1);
         }
+    }
+}
+
+#[test]
+fn one_log_outlives_a_run_of_faults_and_crashes() {
+    for seed in 0..300 {
+        let mut fired = 0;
+        let (mut random, mut rig) = (fastrand::Rng::with_seed(seed), rig(seed));
+        rig.disk.set_short_io(seed % 4 == 0);
+        for round in 0..10 {
+            let _case = Case(format!("seed {seed}, round {round}"));
+            let arm = |rig: &Rig, random: &mut fastrand::Rng| {
+                let number = rig.disk.operations() + random.u64(..70);
+                match random.choice([0, libc::EIO, libc::ENOSPC, libc::EMFILE]).unwrap() {
+                    0 => rig.disk.fail_from(number, libc::EIO),
+                    errno => rig.disk.fail_operation(number, errno),
+                }
+            };
+            arm(&rig, &mut random);
+            for _ in 0..random.u8(..14) {
+                let at = rig.model.end().saturating_sub(random.u64(..9));
+                let step = match WORKLOAD[random.usize(..WORKLOAD.len())] {
+                    Trim(_) => Trim(at),
+                    Retain(_) => Retain(at),
+                    Truncate(_) => Truncate(at),
+                    other => other,
+                };
+                if let Err(error) = rig.step(step) {
+                    assert!(rig.disk.faults_fired() > fired, "{step:?} met no fault: {error}");
+                }
+            }
+            for attempt in 0.. {
+                if random.bool() {
+                    rig.disk.kill()
+                } else {
+                    rig.disk.power_cut()
+                }
+                if attempt < 2 {
+                    arm(&rig, &mut random);
+                }
+                match rig.start() {
+                    Ok(()) => break,
+                    Err(error) => assert!(attempt < 2, "{error}"),
+                }
+            }
+            rig.disk.clear_faults();
+            rig.assert_recovered();
+            fired = rig.disk.faults_fired();
+        }
+        assert!(fired > 0, "no fault fired under seed {seed}");
+        assert_eq!(rig.verify(), []);
     }
 }

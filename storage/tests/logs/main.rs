@@ -9,4 +9,5 @@ mod real_disk;
 mod rig;
 mod small_files;
 mod syncs;
+mod threads;
 mod warnings;

@@ -207,7 +207,7 @@ fn bytes_of(batches: &[Stored]) -> u64 {
 
 proptest! {
     #![proptest_config(Config {
-        cases: 100,
+        cases: 200,
         rng_seed: RngSeed::Fixed(2),
         failure_persistence: None,
         max_shrink_iters: 200,

@@ -5,7 +5,7 @@ use larch_storage::log::LogError;
 use larch_storage::{Op, StorageError};
 
 use crate::rig::Step::*;
-use crate::rig::{Case, PLAIN, Rig, SMALL_BYTES, TINY_CACHES, replica, segment, segments_of};
+use crate::rig::{Case, PLAIN, Rig, SMALL_BYTES, TINY_CACHES, file, replica, segment, segments_of};
 
 #[test]
 fn bytes_of_a_failed_sync_stay_readable_and_never_count_as_durable() {
@@ -120,4 +120,23 @@ fn an_older_leader_epoch_is_refused_since_recovery_would_take_its_batches_for_da
     let batch = &rig.model.batches[0].sent;
     assert!(matches!(rig.log.append(batch, older, 0), Err(LogError::Fenced(_))));
     rig.assert_goes_on();
+}
+
+#[test]
+fn a_restored_manifest_has_a_durable_name_before_the_other_copy_is_overwritten() {
+    for seed in 0..64 {
+        let mut rig = Rig::new(seed, segments_of(1), Default::default());
+        rig.run(&[PLAIN, Checkpoint]);
+        rig.disk.kill();
+        rig.disk.erase(file("manifest.0"));
+        rig.disk.fail_when(|op, path, _| (op == Op::Sync && path == file("")).then_some(libc::EIO));
+        rig.start().unwrap_err();
+        rig.disk.kill();
+        rig.disk.fail_when(|op, path, _| {
+            (op == Op::Write && path == file("manifest.1")).then_some(libc::EIO)
+        });
+        rig.start().unwrap_err();
+        rig.disk.power_cut();
+        rig.recover();
+    }
 }
