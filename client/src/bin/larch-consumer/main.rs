@@ -7,6 +7,7 @@ mod format;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use larch_client::cli::parse::{self, Delimiter};
 use larch_client::cli::{self, Common, Failure, Interrupt, output};
 use larch_client::{Consumer, ConsumerConfig, Isolation, PartitionIndex, Start};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 use crate::format::Format;
 
@@ -139,7 +140,9 @@ async fn print(args: &Args, consumer: &mut Consumer, out: &mut Vec<u8>) -> Resul
 
 /// Ends when stdout is a pipe whose reader has gone. On an idle topic no write would tell.
 async fn reader_gone() {
-    if let Ok(stdout) = AsyncFd::with_interest(io::stdout(), Interest::ERROR)
+    // The checked constructor would make stdout non-blocking, for every process that shares it.
+    let stdout = io::stdout().as_fd().try_clone_to_owned();
+    if let Ok(stdout) = stdout.and_then(pipe::Sender::from_owned_fd_unchecked)
         && stdout.ready(Interest::ERROR).await.is_ok()
     {
         return;
