@@ -1,0 +1,152 @@
+//! Our Fetch reply equals, byte for byte, what two stock encoders write.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::messages as theirs;
+use kafka_protocol::protocol::{Encodable, HeaderVersion};
+use larch_protocol::fetch_reply::{self, Part, PartitionReply, Region, TopicReply};
+use larch_protocol::versions::Api;
+use larch_protocol::wire::FetchResponse;
+use larch_protocol::wire::fetch_response::{FetchableTopicResponse, PartitionData};
+use larch_protocol::{ErrorCode, Offset, PartitionIndex, frame, message};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+#[derive(Clone, Debug)]
+struct Partition {
+    index: i32,
+    error: i16,
+    /// The high watermark, the last stable offset and the log start.
+    offsets: [i64; 3],
+    records: Option<Bytes>,
+}
+
+#[derive(Clone, Debug)]
+struct Reply {
+    correlation_id: i32,
+    error: i16,
+    topics: Vec<(String, Vec<Partition>)>,
+}
+
+struct InMemory(Bytes);
+
+impl Region for InMemory {
+    fn size_bytes(&self) -> usize {
+        self.0.len()
+    }
+}
+
+fn any_reply() -> impl Strategy<Value = Reply> {
+    let offset = prop_oneof![Just(-1), 0..=i64::MAX];
+    // Around the sizes at which a compact length takes another byte.
+    let length = prop_oneof![0..3usize, 125..130usize, 16_381..16_386usize];
+    let records = (length, any::<u8>()).prop_map(|(length, byte)| Bytes::from(vec![byte; length]));
+    let partition = (
+        0..=i32::MAX,
+        any::<i16>(),
+        [offset.clone(), offset.clone(), offset],
+        proptest::option::of(records),
+    )
+        .prop_map(|(index, error, offsets, records)| Partition {
+            index,
+            error,
+            offsets,
+            records,
+        });
+    let partitions = prop_oneof![9 => vec(partition.clone(), 0..4), 1 => vec(partition, 126..129)];
+    let topics = vec(("[a-z._-]{0,249}", partitions), 0..3);
+    (any::<i32>(), any::<i16>(), topics).prop_map(|(correlation_id, error, topics)| Reply {
+        correlation_id,
+        error,
+        topics,
+    })
+}
+
+impl Reply {
+    fn ours(&self, version: i16) -> Vec<u8> {
+        let partition = |p: &Partition| PartitionReply {
+            index: PartitionIndex(p.index as u32),
+            error: ErrorCode(p.error),
+            high_watermark: Offset::from_wire(p.offsets[0]),
+            last_stable_offset: Offset::from_wire(p.offsets[1]),
+            log_start_offset: Offset::from_wire(p.offsets[2]),
+            records: p.records.clone().map(InMemory),
+        };
+        let topics = self.topics.iter().map(|(name, partitions)| TopicReply {
+            name: name.as_str().into(),
+            partitions: partitions.iter().map(partition).collect(),
+        });
+        let parts = fetch_reply::encode(
+            self.correlation_id,
+            version,
+            ErrorCode(self.error),
+            topics.collect(),
+        );
+        let parts = parts
+            .unwrap()
+            .into_iter()
+            .map(|(Part::Memory(bytes) | Part::File(InMemory(bytes)))| bytes);
+        Vec::from_iter(parts).concat()
+    }
+
+    fn by_kafka_wire(&self, version: i16) -> Vec<u8> {
+        let partition = |p: &Partition| {
+            message!(PartitionData {
+                partition_index: p.index,
+                error_code: p.error,
+                high_watermark: p.offsets[0],
+                last_stable_offset: p.offsets[1],
+                log_start_offset: p.offsets[2],
+                aborted_transactions: Some(Vec::new()),
+                records: Some(p.records.clone().unwrap_or_default()),
+            })
+        };
+        let topics = self.topics.iter().map(|(name, partitions)| {
+            let partitions = partitions.iter().map(partition).collect();
+            message!(FetchableTopicResponse { topic: name.as_str().into(), partitions })
+        });
+        let response =
+            message!(FetchResponse { error_code: self.error, responses: topics.collect() });
+        frame::encode_response(self.correlation_id, &response, version).unwrap().into()
+    }
+
+    fn by_kafka_protocol(&self, version: i16) -> Vec<u8> {
+        let partition = |p: &Partition| {
+            theirs::fetch_response::PartitionData::default()
+                .with_partition_index(p.index)
+                .with_error_code(p.error)
+                .with_high_watermark(p.offsets[0])
+                .with_last_stable_offset(p.offsets[1])
+                .with_log_start_offset(p.offsets[2])
+                .with_aborted_transactions(Some(Vec::new()))
+                .with_records(Some(p.records.clone().unwrap_or_default()))
+        };
+        let topics = self.topics.iter().map(|(name, partitions)| {
+            theirs::fetch_response::FetchableTopicResponse::default()
+                .with_topic(theirs::TopicName(name.clone().into()))
+                .with_partitions(partitions.iter().map(partition).collect())
+        });
+        let mut body = BytesMut::new();
+        let header = theirs::ResponseHeader::default().with_correlation_id(self.correlation_id);
+        header.encode(&mut body, theirs::FetchResponse::header_version(version)).unwrap();
+        let response = theirs::FetchResponse::default()
+            .with_error_code(self.error)
+            .with_responses(topics.collect());
+        response.encode(&mut body, version).unwrap();
+        let mut frame = (body.len() as u32).to_be_bytes().to_vec();
+        frame.put(body);
+        frame
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::cases(100))]
+
+    #[test]
+    fn it_equals_both_stock_encoders_at_every_version(reply in any_reply()) {
+        for version in Api::Fetch.versions() {
+            let ours = reply.ours(version);
+            prop_assert!(ours == reply.by_kafka_wire(version), "kafka-wire, v{version}");
+            prop_assert!(ours == reply.by_kafka_protocol(version), "kafka-protocol, v{version}");
+        }
+    }
+}
