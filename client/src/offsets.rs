@@ -1,11 +1,13 @@
 //! Asks leaders where their logs start and end, and where a time falls in them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use larch_protocol::wire::ListOffsetsRequest;
 use larch_protocol::wire::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use larch_protocol::{LeaderEpoch, NodeId, Offset, PartitionIndex, message};
+use tokio::time::timeout;
 
 use crate::error::{check, left_out};
 use crate::{Client, Partition, Result, Topic};
@@ -44,24 +46,27 @@ impl Client {
         partitions: &[PartitionIndex],
         query: OffsetQuery,
     ) -> Result<Vec<Option<Offset>>> {
+        // A leader that hangs must leave time to find its successor.
+        let patience = self.config().timeout / 3;
         self.retry(|| async {
-            let answers =
-                self.offsets_once(&self.topic_once(topic).await?, partitions, query).await;
+            let topic = self.topic_once(topic).await?;
+            let answers = self.offsets_once(&topic, partitions, query, patience).await;
             partitions.iter().map(|index| answers[index].clone()).collect()
         })
         .await
     }
 
-    /// Asks each leader once.
+    /// Asks each leader once, and waits `patience` for it.
     pub(crate) async fn offsets_once(
         &self,
         topic: &Topic,
         partitions: &[PartitionIndex],
         query: OffsetQuery,
+        patience: Duration,
     ) -> Answers {
         let mut answers = Answers::new();
         let mut by_leader = BTreeMap::<NodeId, Vec<&Partition>>::new();
-        for &index in std::collections::BTreeSet::from_iter(partitions) {
+        for &index in BTreeSet::from_iter(partitions) {
             match topic.leader(index) {
                 Ok(leader) => {
                     by_leader.entry(leader).or_default().push(&topic.partitions[index.0 as usize]);
@@ -69,8 +74,9 @@ impl Client {
                 Err(error) => drop(answers.insert(index, Err(error))),
             }
         }
-        let asking =
-            by_leader.iter().map(|(&id, led)| self.ask_leader(id, &topic.name, led, query));
+        let asking = by_leader
+            .iter()
+            .map(|(&id, led)| self.ask_leader(id, &topic.name, led, query, patience));
         answers.extend(join_all(asking).await.into_iter().flatten());
         answers
     }
@@ -81,6 +87,7 @@ impl Client {
         topic: &str,
         led: &[&Partition],
         query: OffsetQuery,
+        patience: Duration,
     ) -> Answers {
         let (timestamp, isolation) = match query {
             OffsetQuery::Start => (-2, Isolation::ReadUncommitted),
@@ -102,13 +109,14 @@ impl Client {
             isolation_level: isolation as i8,
             topics: vec![message!(ListOffsetsTopic { name: topic.into(), partitions })],
         });
-        let reply: Result<_> = async {
+        let asking = async {
             let connection = self.broker(leader).await?;
             let listed = connection.send(&request).await?.topics.into_iter();
             let listed = listed.flat_map(|topic| topic.partitions).map(|p| (p.partition_index, p));
             Ok((connection, listed.collect::<BTreeMap<_, _>>()))
-        }
-        .await;
+        };
+        let reply =
+            timeout(patience, asking).await.unwrap_or_else(|_| Err(self.silence(Some(leader))));
         let answer = |index: PartitionIndex| {
             let (connection, listed) = reply.as_ref().map_err(Clone::clone)?;
             let (from, subject) = (connection.address(), format!("{topic}:{index}"));

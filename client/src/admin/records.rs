@@ -7,7 +7,7 @@ use futures_util::future::join;
 use larch_protocol::wire::DeleteRecordsRequest;
 use larch_protocol::wire::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use larch_protocol::{ErrorCode, Offset, PartitionIndex, message};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::Admin;
 use crate::error::{check, left_out};
@@ -34,12 +34,7 @@ impl Admin {
         let mut attempts = 0;
         loop {
             let topic = self.client.topic(name).await?;
-            let offsets = match timeout(limit, self.spans(&topic)).await {
-                Ok(offsets) => offsets,
-                Err(_) => {
-                    topic.partitions.iter().map(|p| Err(self.client.silence(p.leader))).collect()
-                }
-            };
+            let offsets = self.spans(&topic, limit).await;
             let may_mend = |e: &Error| e.is_retriable() && !matches!(e, Error::NoLeader { .. });
             let settled = !offsets.iter().any(|span| span.as_ref().is_err_and(may_mend));
             if settled || started.elapsed() >= limit {
@@ -87,9 +82,9 @@ impl Admin {
         self.client.retry(trimming).await
     }
 
-    async fn spans(&self, topic: &Topic) -> Vec<Result<Range<Offset>>> {
+    async fn spans(&self, topic: &Topic, patience: Duration) -> Vec<Result<Range<Offset>>> {
         let all: Vec<_> = topic.partitions.iter().map(|partition| partition.index).collect();
-        let ask = |query| self.client.offsets_once(topic, &all, query);
+        let ask = |query| self.client.offsets_once(topic, &all, query, patience);
         let (starts, ends) =
             join(ask(OffsetQuery::Start), ask(OffsetQuery::End(Isolation::ReadUncommitted))).await;
         let both = starts.into_values().zip(ends.into_values());

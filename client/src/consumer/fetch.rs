@@ -4,6 +4,7 @@
 //! partitions that still wait for that very fetch.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -150,7 +151,7 @@ impl Consumer {
 fn read(
     key: &Key,
     from: Arc<str>,
-    wanted: std::ops::Range<Offset>,
+    wanted: Range<Offset>,
     data: Option<PartitionData>,
     committed: bool,
 ) -> Result<Chunk> {

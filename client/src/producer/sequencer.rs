@@ -159,7 +159,7 @@ impl Sequencer {
 
     /// Hears of an error that came before any send. One that no retry cures ends every batch.
     pub fn on_blocked(&mut self, error: &Error) {
-        self.trouble = Some(error.clone());
+        self.trouble = self.oldest().map(|_| error.clone());
         while !error.is_retriable() && !self.queue.is_empty() {
             self.abandon_oldest(error.clone());
         }

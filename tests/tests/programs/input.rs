@@ -13,6 +13,7 @@ on_both!(
     a_missing_file_stops_the_run_before_anything_is_sent,
     a_delimiter_keeps_every_other_byte,
     a_bad_json_line_is_named_and_the_others_are_sent,
+    likely_mistakes_are_sent_as_they_are_with_a_warning,
 );
 
 fn a_file_from_windows_reads_as_a_clean_one(site: &Site) {
@@ -83,4 +84,15 @@ fn a_bad_json_line_is_named_and_the_others_are_sent(site: &Site) {
         "2 records acknowledged, 2 failed, 0 unknown",
     ]);
     assert_eq!(site.read(&topic, ""), "a\nd\n");
+}
+
+fn likely_mistakes_are_sent_as_they_are_with_a_warning(site: &Site) {
+    let topic = site.topic("-p 1 -c retention.ms=-1");
+    site.producer(&topic, "-J")
+        .run_with(r#"{"ts":1769851800}"#)
+        .success()
+        .complains(&["looks like seconds"]);
+    assert_eq!(site.read(&topic, "-f %T"), "1769851800");
+    site.producer(&topic, "").run_with("a\rb\r").success().complains(&["one record", "-D"]);
+    assert_eq!(site.read(&topic, "-o 1"), "a\rb\r\n");
 }

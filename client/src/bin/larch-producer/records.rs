@@ -1,6 +1,7 @@
 //! Turns a line into a record, as the flags say, and queues it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use larch_client::cli::json::JsonRecord;
@@ -8,6 +9,9 @@ use larch_client::{Delivery, Error, PartitionIndex, Producer, Record};
 use memchr::memmem;
 
 use crate::Args;
+
+/// The years 2001 to 2286, in seconds since 1970.
+const LIKELY_SECONDS: Range<i64> = 1_000_000_000..10_000_000_000;
 
 type Header<'a> = (&'a [u8], Option<&'a [u8]>);
 
@@ -23,6 +27,7 @@ pub struct Sender<'a> {
     /// kept too, so that each line need not wait for it again.
     partitions: HashMap<Arc<str>, Result<u32, Error>>,
     told_of_folding: bool,
+    told_of_seconds: bool,
 }
 
 impl<'a> Sender<'a> {
@@ -38,6 +43,7 @@ impl<'a> Sender<'a> {
             headers: args.headers.iter().map(header).collect(),
             partitions: HashMap::new(),
             told_of_folding: false,
+            told_of_seconds: false,
         }
     }
 
@@ -69,6 +75,7 @@ impl<'a> Sender<'a> {
         let topic = self.topic.clone().or(json.topic.as_deref().map(Arc::from));
         let topic =
             topic.ok_or_else(|| Error::Invalid("the record names no topic; give -t".into()))?;
+        json.ts.into_iter().for_each(|ts| self.check_unit(ts));
         let count = self.partition_count(&topic).await?;
         let named = json.partition.filter(|_| !self.args.repartition);
         let partition = self.args.partition.or_else(|| Some(self.fold(&topic, named?, count)));
@@ -90,6 +97,16 @@ impl<'a> Sender<'a> {
             self.partitions.insert(topic.clone(), found.map(|found| found.partitions.len() as u32));
         }
         self.partitions[topic].clone()
+    }
+
+    /// Such a time is legal, so a copy must keep it, but retention would soon delete its record.
+    fn check_unit(&mut self, ts: i64) {
+        if LIKELY_SECONDS.contains(&ts) && !std::mem::replace(&mut self.told_of_seconds, true) {
+            self.args.common.note(format_args!(
+                "ts {ts} looks like seconds, but is sent as milliseconds: a time in 1970, which \
+                 retention may delete at once; multiply it by 1000"
+            ));
+        }
     }
 
     /// A copy into a topic with fewer partitions keeps each source partition together, in order.
