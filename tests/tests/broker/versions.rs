@@ -1,0 +1,284 @@
+//! Every advertised request does its job at every version in its range.
+
+use std::io::Write;
+
+use larch_protocol::versions::Api;
+use larch_protocol::wire::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+use larch_protocol::wire::*;
+use larch_protocol::{ErrorCode, frame, message};
+use larch_tests::raw::request::{self, LATEST};
+use larch_tests::raw::{self, Connection, batch, records_in};
+use larch_tests::{Broker, Larch, Transport, wait_for};
+
+use crate::support::*;
+
+on_both!(
+    every_request_works_at_every_version,
+    a_too_new_api_versions_is_answered_and_the_connection_stays,
+);
+
+fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
+    for &api in Api::ALL {
+        for version in api.versions() {
+            println!("{} v{version}", api.name());
+            let topic = format!("{prefix}-{}-{version}", api.name());
+            let mut connection = with_topic(broker, &topic, &[]);
+            connection.produce(&topic, 0, batch(["a", "b", "c"])).unwrap();
+            let case = Case { broker, connection, topic, version };
+            // No wildcard: a new request does not compile until it has a test.
+            match api {
+                Api::Produce if version < 3 => case.old_produce(),
+                Api::Produce => case.produce(),
+                Api::Fetch => case.fetch(),
+                Api::ListOffsets => case.list_offsets(),
+                Api::Metadata => case.metadata(),
+                Api::FindCoordinator => case.find_coordinator(),
+                Api::ApiVersions => case.api_versions(),
+                Api::CreateTopics => case.create_topics(),
+                Api::DeleteTopics => case.delete_topics(),
+                Api::DeleteRecords => case.delete_records(),
+                Api::InitProducerId => case.init_producer_id(),
+                Api::OffsetForLeaderEpoch => case.offset_for_leader_epoch(),
+                Api::DescribeConfigs => case.describe_configs(),
+                Api::AlterConfigs => case.alter_configs(),
+                Api::CreatePartitions => case.create_partitions(),
+                Api::IncrementalAlterConfigs => case.incremental_alter_configs(),
+                Api::DescribeCluster => case.describe_cluster(),
+            }
+        }
+    }
+}
+
+fn a_too_new_api_versions_is_answered_and_the_connection_stays(broker: &dyn Broker, _: &str) {
+    let mut connection = broker.connect();
+    let mut too_new = raw::encode(7, &api_versions(4), 4);
+    too_new[6..8].copy_from_slice(&99i16.to_be_bytes());
+    connection.write_all(&too_new).unwrap();
+
+    let reply = connection.read_frame().unwrap();
+    let (id, reply) = frame::decode_response::<ApiVersionsRequest>(reply, 0).unwrap();
+    assert_eq!((id, ErrorCode(reply.error_code)), (7, ErrorCode::UNSUPPORTED_VERSION));
+    let own = reply.api_keys.iter().find(|api| api.api_key == Api::ApiVersions.key()).unwrap();
+    assert!(own.min_version == 0 && own.max_version >= 4, "{own:?}");
+    assert_eq!(connection.call(&api_versions(4), 4).error_code, 0);
+}
+
+#[test]
+fn exactly_the_version_table_is_advertised_and_no_features() {
+    let reply = Larch::start().connect().call(&api_versions(4), 4);
+    let mut advertised: Vec<_> =
+        reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
+    let mut table: Vec<_> = Api::ALL.iter().map(|api| (api.key(), api.versions())).collect();
+    advertised.sort_by_key(|&(key, _)| key);
+    table.sort_by_key(|&(key, _)| key);
+    assert_eq!(advertised, table);
+    assert!(reply.supported_features.is_empty() && reply.finalized_features.is_empty());
+}
+
+fn api_versions(version: i16) -> ApiVersionsRequest {
+    if version < 3 {
+        return ApiVersionsRequest::default();
+    }
+    message!(ApiVersionsRequest {
+        client_software_name: "larch-tests".into(),
+        client_software_version: "1".into()
+    })
+}
+
+/// One version of one request, with a topic of its own that holds three records.
+struct Case<'a> {
+    broker: &'a dyn Broker,
+    connection: Connection,
+    topic: String,
+    version: i16,
+}
+
+impl Case<'_> {
+    fn call<R: RequestResponsePair>(&mut self, request: R) -> R::Response {
+        self.connection.call(&request, self.version)
+    }
+
+    /// These versions are advertised only because older librdkafka looks for them.
+    fn old_produce(mut self) {
+        let request = request::produce(&self.topic, [(0, batch(["d"]))]);
+        let mut frame = raw::encode(1, &request, 3);
+        // Version 3 added a transactional id, of two bytes when null, after the client id.
+        let body = 14 + usize::from(u16::from_be_bytes([frame[12], frame[13]]));
+        frame.drain(body..body + 2);
+        let length = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+        frame[6..8].copy_from_slice(&self.version.to_be_bytes());
+        self.connection.write_all(&frame).unwrap();
+        assert_eq!(self.connection.wait_closed(), b"");
+        assert_eq!(self.broker.connect().offsets(&self.topic, 0), 0..3);
+    }
+
+    fn produce(mut self) {
+        let reply = self.call(request::produce(&self.topic, [(0, batch(["d"]))]));
+        assert_eq!(produced(&reply), (ErrorCode::NONE, 3));
+        let partition = &reply.responses[0].partition_responses[0];
+        assert_eq!(partition.log_append_time_ms, -1);
+        assert_eq!(partition.log_start_offset, if self.version >= 5 { 0 } else { -1 });
+        assert_eq!(self.connection.read_values(&self.topic, 0), ["a", "b", "c", "d"]);
+    }
+
+    fn fetch(mut self) {
+        let reply = self.call(request::fetch(&self.topic, [(0, 0)]));
+        assert_eq!(records_in(&fetched(&reply)[0]).len(), 3);
+        let partition = &reply.responses[0].partitions[0];
+        assert_eq!((partition.high_watermark, partition.last_stable_offset), (3, 3));
+        assert_eq!(partition.log_start_offset, if self.version >= 5 { 0 } else { -1 });
+        assert_eq!(partition.preferred_read_replica, -1);
+    }
+
+    fn list_offsets(mut self) {
+        let epoch = if self.version >= 4 { self.leader_epoch() } else { -1 };
+        let reply = self.call(request::list_offsets(&self.topic, 0, LATEST));
+        let found = &reply.topics[0].partitions[0];
+        assert_eq!((found.error_code, found.offset, found.timestamp), (0, 3, -1));
+        assert_eq!(found.leader_epoch, epoch);
+    }
+
+    fn metadata(mut self) {
+        let reply = self.call(request::metadata(&[&self.topic], true));
+        let [node] = &reply.brokers[..] else { panic!("{reply:?}") };
+        self.assert_is_the_broker(node.node_id, &node.host, node.port);
+        assert_eq!(reply.controller_id, if self.version >= 1 { 1 } else { -1 });
+        assert_eq!(reply.cluster_id.is_some(), self.version >= 2);
+        let [topic] = &reply.topics[..] else { panic!("{reply:?}") };
+        assert_eq!((topic.error_code, topic.name.as_deref()), (0, Some(&*self.topic)));
+        assert_eq!(topic.topic_id.is_zero(), self.version < 10);
+        assert!(!topic.is_internal);
+        let [partition] = &topic.partitions[..] else { panic!("{reply:?}") };
+        assert_eq!(
+            (partition.error_code, partition.partition_index, partition.leader_id),
+            (0, 0, 1)
+        );
+        assert_eq!((&partition.replica_nodes, &partition.isr_nodes), (&vec![1], &vec![1]));
+        assert_eq!(partition.leader_epoch >= 0, self.version >= 7);
+    }
+
+    /// Apache Kafka has no coordinator either, until it has created its offsets topic.
+    fn find_coordinator(mut self) {
+        let (error, node_id) = if self.version >= 4 {
+            let coordinator_keys = vec!["one".into(), "two".into()];
+            let found =
+                self.call(message!(FindCoordinatorRequest { coordinator_keys })).coordinators;
+            assert_eq!(found.iter().map(|found| &*found.key).collect::<Vec<_>>(), ["one", "two"]);
+            (found[0].error_code, found[0].node_id)
+        } else {
+            let reply = self.call(message!(FindCoordinatorRequest { key: "one".into() }));
+            (reply.error_code, reply.node_id)
+        };
+        let has_groups = topic_names(&mut self.connection).contains(&"__consumer_offsets".into());
+        let answer = (ErrorCode(error), node_id);
+        let found = has_groups && answer == (ErrorCode::NONE, 1);
+        assert!(found || answer == (ErrorCode::COORDINATOR_NOT_AVAILABLE, -1), "{answer:?}");
+    }
+
+    fn api_versions(mut self) {
+        let reply = self.call(api_versions(self.version));
+        assert_eq!(reply.error_code, 0);
+        for api in Api::ALL {
+            let listed = reply.api_keys.iter().find(|listed| listed.api_key == api.key()).unwrap();
+            let range = listed.min_version..=listed.max_version;
+            assert!(api.versions().all(|version| range.contains(&version)), "{api:?}: {range:?}");
+        }
+    }
+
+    fn create_topics(mut self) {
+        let name = format!("{}-new", self.topic);
+        let mut request = request::create_topic(&name, 2, &[("retention.ms", "123456")]);
+        request.topics[0].replication_factor = 1;
+        let created = self.call(request).topics.remove(0);
+        assert_eq!((created.error_code, &*created.name), (0, &*name));
+        self.connection.wait_served(&name, 0..2);
+        if self.version >= 5 {
+            assert_eq!((created.num_partitions, created.replication_factor), (2, 1));
+            let configs = created.configs.unwrap();
+            let set = configs.iter().find(|config| &*config.name == "retention.ms").unwrap();
+            assert_eq!((set.value.as_deref(), set.config_source), (Some("123456"), 1));
+        }
+        if self.version >= 7 {
+            assert_eq!(created.topic_id, describe(&mut self.connection, &name).topic_id);
+        }
+    }
+
+    fn delete_topics(mut self) {
+        delete_topic(&mut self.connection, &self.topic, self.version);
+    }
+
+    fn delete_records(mut self) {
+        let reply = self.call(request::delete_records(&self.topic, 0, 2));
+        let partition = &reply.topics[0].partitions[0];
+        assert_eq!((partition.error_code, partition.low_watermark), (0, 2));
+        assert_eq!(self.connection.offsets(&self.topic, 0), 2..3);
+    }
+
+    fn init_producer_id(mut self) {
+        // Apache Kafka is still loading when it is first asked.
+        let [first, second] = [(); 2].map(|()| {
+            wait_for("a producer id", || {
+                Some(self.call(init_producer_id())).filter(|reply| reply.error_code == 0)
+            })
+        });
+        assert!(first.producer_id >= 0 && second.producer_id != first.producer_id);
+        assert_eq!((first.producer_epoch, second.producer_epoch), (0, 0));
+    }
+
+    fn offset_for_leader_epoch(mut self) {
+        let leader_epoch = self.leader_epoch();
+        let partitions = vec![message!(OffsetForLeaderPartition { partition: 0, leader_epoch })];
+        let topic =
+            message!(OffsetForLeaderTopic { topic: self.topic.as_str().into(), partitions });
+        let reply = self.call(message!(OffsetForLeaderEpochRequest { topics: vec![topic] }));
+        let end = &reply.topics[0].partitions[0];
+        assert_eq!((end.error_code, end.leader_epoch, end.end_offset), (0, leader_epoch, 3));
+    }
+
+    fn describe_configs(mut self) {
+        let reply = self.call(describe_configs(TOPIC, &self.topic));
+        let retention = config_in(&reply, "retention.ms");
+        assert_eq!((retention.value.as_deref(), retention.config_source), (Some("604800000"), 5));
+        const LONG: i8 = 5;
+        assert_eq!(retention.config_type, if self.version >= 3 { LONG } else { 0 });
+    }
+
+    fn alter_configs(mut self) {
+        let reply = self.call(replace_configs(&self.topic, &[("retention.ms", "7654321")]));
+        assert_eq!(reply.responses[0].error_code, 0);
+        wait_config(&mut self.connection, &self.topic, "retention.ms", "7654321");
+    }
+
+    fn create_partitions(mut self) {
+        assert_eq!(self.call(create_partitions(&self.topic, 3)).results[0].error_code, 0);
+        self.connection.wait_served(&self.topic, 0..3);
+        assert_eq!(self.connection.produce(&self.topic, 2, batch(["new"])), Ok(0));
+    }
+
+    fn incremental_alter_configs(mut self) {
+        let reply = self.call(alter_config(&self.topic, "retention.ms", SET, Some("7654321")));
+        assert_eq!(reply.responses[0].error_code, 0);
+        wait_config(&mut self.connection, &self.topic, "retention.ms", "7654321");
+    }
+
+    fn describe_cluster(mut self) {
+        let reply = self.call(DescribeClusterRequest::default());
+        assert_eq!((reply.error_code, reply.controller_id), (0, 1));
+        let [node] = &reply.brokers[..] else { panic!("{reply:?}") };
+        self.assert_is_the_broker(node.broker_id, &node.host, node.port);
+        let metadata = self.connection.call(&request::metadata(&[], false), 12);
+        assert_eq!(Some(reply.cluster_id), metadata.cluster_id);
+    }
+
+    fn leader_epoch(&mut self) -> i32 {
+        describe(&mut self.connection, &self.topic).partitions[0].leader_epoch
+    }
+
+    #[track_caller]
+    fn assert_is_the_broker(&self, id: i32, host: &str, port: i32) {
+        assert_eq!((id, format!("{host}:{port}")), (1, self.broker.address(Transport::Plain)));
+    }
+}

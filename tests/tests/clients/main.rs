@@ -1,0 +1,8 @@
+//! Other people's Kafka clients and tools, against Larch.
+
+mod java;
+mod kcat;
+mod kills;
+mod librdkafka;
+mod python;
+mod support;
