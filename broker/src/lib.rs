@@ -1,1 +1,15 @@
 //! The Larch broker.
+//!
+//! A record travels one way: `net`, `api`, `replica`, then storage; and back as a file region.
+//! No task here waits for a disk: that is left to each directory's own threads, in `dirs`.
+
+mod api;
+mod broker;
+pub mod config;
+mod dirs;
+mod http;
+mod metrics;
+mod net;
+pub mod node;
+mod replica;
+pub mod tools;

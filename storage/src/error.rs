@@ -20,6 +20,7 @@ pub enum Op {
     Remove,
     List,
     Lock,
+    Close,
 }
 
 impl Op {
@@ -37,6 +38,7 @@ impl Op {
             Op::Remove => "remove",
             Op::List => "list",
             Op::Lock => "lock",
+            Op::Close => "close",
         }
     }
 

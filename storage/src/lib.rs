@@ -8,8 +8,10 @@ mod dir;
 pub mod disk;
 mod error;
 pub mod files;
+pub mod health;
 pub mod inspect;
 pub mod log;
+pub mod workers;
 
 pub use dir::LogDir;
 pub use error::*;

@@ -4,7 +4,6 @@
 //! that was acknowledged. A new directory gets its identity last, so one that has an identity has
 //! had a log.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
@@ -89,7 +88,6 @@ fn persist<T>(
 
 fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), StorageError> {
     require_unused(folder)?;
-    sync_ancestors(folder)?;
     let (marks, mark) = Slots::<Position>::load(&*folder.disk, &folder.root, MARK_NAME)?;
     let mut writer = LogWriter::new(folder.clone(), marks, mark.unwrap_or_default());
     writer.commit(&Log::default(), Vec::new())?;
@@ -97,19 +95,6 @@ fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), Stora
     let identity = Identity { cluster: ClusterId::random(), node, dir: DirId::random() };
     identity.keep(&*folder.disk, &folder.root)?;
     Ok((Recovered { identity, log: Log::default(), snapshot: None }, writer))
-}
-
-/// An earlier attempt may have made any folder on the path without syncing its name.
-fn sync_ancestors(folder: &Folder) -> Result<(), IoError> {
-    folder.root.ancestors().skip(2).try_for_each(|ancestor| {
-        files::sync_folder(&*folder.disk, ancestor).or_else(|error| match error.cause.kind() {
-            // We cannot have made anything in such a folder.
-            ErrorKind::PermissionDenied
-            | ErrorKind::ReadOnlyFilesystem
-            | ErrorKind::InvalidInput => Ok(()),
-            _ => Err(error),
-        })
-    })
 }
 
 /// Checks that a directory with no identity holds at most what a first start leaves by crashing.

@@ -1,6 +1,6 @@
 //! Whole reads and writes on the disk trait, with errors that name the path.
 
-use std::io::{self, IoSlice};
+use std::io::{ErrorKind, IoSlice};
 use std::path::Path;
 
 use crate::disk::{Disk, File, Open};
@@ -16,7 +16,7 @@ pub fn write_all_at(
     IoSlice::advance_slices(&mut parts, 0);
     while !parts.is_empty() {
         let written = file.write_at(parts, position).and_then(|count| match count {
-            0 => Err(io::ErrorKind::WriteZero.into()),
+            0 => Err(ErrorKind::WriteZero.into()),
             count => Ok(count),
         });
         let count = written.map_err(Op::Write.at(path, position))?;
@@ -35,7 +35,7 @@ pub fn read_exact_at(
 ) -> Result<(), IoError> {
     while !buffer.is_empty() {
         let read = file.read_at(buffer, position).and_then(|count| match count {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            0 => Err(ErrorKind::UnexpectedEof.into()),
             count => Ok(count),
         });
         let count = read.map_err(Op::Read.at(path, position))?;
@@ -74,21 +74,29 @@ pub fn sync_folder(disk: &dyn Disk, path: &Path) -> Result<(), IoError> {
 
 /// Makes a folder and its missing parents, durably. `path` is absolute.
 pub fn create_folders(disk: &dyn Disk, path: &Path) -> Result<(), IoError> {
+    create_unsynced(disk, path)?;
+    // A process that died before its syncs may have made any folder on the path.
+    path.ancestors().skip(1).try_for_each(|ancestor| {
+        sync_folder(disk, ancestor).or_else(|error| match error.cause.kind() {
+            // We cannot have made anything in such a folder.
+            ErrorKind::PermissionDenied
+            | ErrorKind::ReadOnlyFilesystem
+            | ErrorKind::InvalidInput => Ok(()),
+            _ => Err(error),
+        })
+    })
+}
+
+fn create_unsynced(disk: &dyn Disk, path: &Path) -> Result<(), IoError> {
     let Some(parent) = path.parent() else { return Ok(()) };
     let mut created = disk.create_folder(path);
-    if created.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::NotFound) {
-        create_folders(disk, parent)?;
+    if created.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
+        create_unsynced(disk, parent)?;
         created = disk.create_folder(path);
     }
     match created {
-        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
-            Err(Op::Create.on(path)(cause))
-        }
-        // A folder that exists may come from a process that died before this sync.
-        _ => match sync_folder(disk, parent) {
-            Err(error) if error.cause.kind() == io::ErrorKind::PermissionDenied => Ok(()),
-            synced => synced,
-        },
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(Op::Create.on(path)(cause)),
+        _ => Ok(()),
     }
 }
 

@@ -1,0 +1,111 @@
+//! ApiVersions, DescribeCluster and FindCoordinator.
+
+use std::sync::Arc;
+
+use larch_controller::{Image, Listener};
+use larch_protocol::frame::RequestHead;
+use larch_protocol::versions::Api;
+use larch_protocol::wire::api_versions_response::ApiVersion;
+use larch_protocol::wire::describe_cluster_response::DescribeClusterBroker;
+use larch_protocol::wire::find_coordinator_response::Coordinator;
+use larch_protocol::wire::{
+    ApiVersionsRequest, ApiVersionsResponse, DescribeClusterRequest, DescribeClusterResponse,
+    FindCoordinatorRequest, FindCoordinatorResponse, StrBytes,
+};
+use larch_protocol::{ErrorCode, message};
+
+use super::{Client, Reply, encode};
+
+/// Every ACL operation that applies to a cluster, as a bit for each: Create, Alter, Describe,
+/// ClusterAction, DescribeConfigs, AlterConfigs and IdempotentWrite.
+pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+
+fn range(api: &Api) -> ApiVersion {
+    let (min_version, max_version) = api.versions().into_inner();
+    message!(ApiVersion { api_key: api.key(), min_version, max_version })
+}
+
+pub async fn api_versions(_: Arc<Client>, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
+    message!(ApiVersionsResponse { api_keys: Api::ALL.iter().map(range).collect() })
+}
+
+/// Answers an ApiVersions that is too new in the one layout that every client reads (KIP-511).
+pub fn unsupported_version(head: RequestHead) -> Reply {
+    let (error_code, api_keys) = (ErrorCode::UNSUPPORTED_VERSION.0, vec![range(&Api::ApiVersions)]);
+    encode(
+        RequestHead { version: 0, ..head },
+        &message!(ApiVersionsResponse { error_code, api_keys }),
+    )
+}
+
+impl Client {
+    /// The brokers that have this client's listener: id, address and rack.
+    pub(super) fn brokers<'a>(
+        &'a self,
+        image: &'a Image,
+    ) -> impl Iterator<Item = (i32, &'a Listener, Option<StrBytes>)> {
+        image.brokers().filter_map(|broker| {
+            let rack = broker.rack.as_deref().map(Into::into);
+            Some((broker.id.to_wire(), broker.listener(&self.listener)?, rack))
+        })
+    }
+}
+
+pub async fn describe(
+    client: Arc<Client>,
+    request: DescribeClusterRequest,
+    _version: i16,
+) -> DescribeClusterResponse {
+    if request.endpoint_type != BROKER_ENDPOINTS {
+        let code = match request.endpoint_type {
+            CONTROLLER_ENDPOINTS => ErrorCode::MISMATCHED_ENDPOINT_TYPE,
+            _ => ErrorCode::UNSUPPORTED_ENDPOINT_TYPE,
+        };
+        let error_message = Some("this listener describes brokers only".into());
+        return message!(DescribeClusterResponse { error_code: code.0, error_message });
+    }
+    let image = client.broker.image();
+    let brokers = client.brokers(&image).map(|(broker_id, at, rack)| {
+        message!(DescribeClusterBroker {
+            broker_id,
+            host: at.host.as_str().into(),
+            port: at.port.into(),
+            rack
+        })
+    });
+    let mut response = message!(DescribeClusterResponse {
+        cluster_id: image.cluster_id().to_string().into(),
+        // Any broker takes admin requests.
+        controller_id: client.broker.node().to_wire(),
+        brokers: brokers.collect(),
+    });
+    if request.include_cluster_authorized_operations {
+        response.cluster_authorized_operations = CLUSTER_OPERATIONS;
+    }
+    response
+}
+
+/// No broker coordinates groups or transactions.
+pub async fn find_coordinator(
+    _: Arc<Client>,
+    request: FindCoordinatorRequest,
+    version: i16,
+) -> FindCoordinatorResponse {
+    let error_code = ErrorCode::COORDINATOR_NOT_AVAILABLE.0;
+    let why = || Some("Larch has no consumer groups or transactions yet".into());
+    if version < 4 {
+        return message!(FindCoordinatorResponse {
+            error_code,
+            error_message: why(),
+            node_id: -1,
+            port: -1
+        });
+    }
+    let none = |key| {
+        message!(Coordinator { key, error_code, error_message: why(), node_id: -1, port: -1 })
+    };
+    let coordinators = request.coordinator_keys.into_iter().map(none).collect();
+    message!(FindCoordinatorResponse { coordinators })
+}

@@ -1,0 +1,216 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+
+use std::sync::Arc;
+
+use larch_controller::topic_config::{self, CATALOGUE, ConfigType, Described, Source};
+use larch_controller::{
+    AlterConfigs, ConfigChange, ConfigEdit, ConfigOp, Each, Rejection, TopicRef,
+};
+use larch_protocol::wire::describe_configs_request::DescribeConfigsResource;
+use larch_protocol::wire::describe_configs_response::{
+    DescribeConfigsResourceResult as Entry, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use larch_protocol::wire::{
+    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, StrBytes,
+    alter_configs_response, incremental_alter_configs_request, incremental_alter_configs_response,
+};
+use larch_protocol::{ErrorCode, message, topic_name};
+
+use super::topics::{Plan, owned};
+use super::{Client, verdict};
+use crate::broker::Broker;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+/// Tools take a broker's abilities from this. It is the first release with all that Larch serves.
+const KAFKA_RELEASE: &str = "3.9";
+
+fn invalid<T>(problem: impl Into<String>) -> Result<T, Rejection> {
+    Err(Rejection::new(ErrorCode::INVALID_REQUEST, problem))
+}
+
+pub async fn describe(
+    client: Arc<Client>,
+    request: DescribeConfigsRequest,
+    _version: i16,
+) -> DescribeConfigsResponse {
+    let mut seen = std::collections::HashSet::new();
+    let fresh =
+        |it: &&DescribeConfigsResource| seen.insert((it.resource_type, it.resource_name.clone()));
+    let results = request.resources.iter().filter(fresh).map(|resource| {
+        let outcome = entries(&client.broker, resource);
+        let (error_code, error_message) = verdict(&outcome);
+        let mut configs = outcome.unwrap_or_default();
+        if let Some(keys) = resource.configuration_keys.as_ref().filter(|keys| !keys.is_empty()) {
+            configs.retain(|entry| keys.contains(&entry.name));
+        }
+        for entry in &mut configs {
+            entry.synonyms.retain(|_| request.include_synonyms);
+            entry.documentation.take_if(|_| !request.include_documentation);
+        }
+        let (resource_type, resource_name) =
+            (resource.resource_type, resource.resource_name.clone());
+        message!(DescribeConfigsResult {
+            error_code,
+            error_message,
+            resource_type,
+            resource_name,
+            configs
+        })
+    });
+    message!(DescribeConfigsResponse { results: results.collect() })
+}
+
+fn entries(broker: &Broker, resource: &DescribeConfigsResource) -> Result<Vec<Entry>, Rejection> {
+    match (resource.resource_type, resource.resource_name.as_str()) {
+        (TOPIC, name) => {
+            topic_name::check(name).map_err(|bad| {
+                Rejection::new(ErrorCode::INVALID_TOPIC_EXCEPTION, bad.to_string())
+            })?;
+            let (image, topic) = (broker.image(), TopicRef::Name(name.to_owned()));
+            let described = topic_config::describe(topic.find(&image)?, &broker.topic_defaults);
+            Ok(described.into_iter().map(topic_entry).collect())
+        }
+        // The defaults that were set for all brokers at run time, of which there are none.
+        (BROKER, "") => Ok(Vec::new()),
+        (BROKER, id) if id == broker.node().to_string() => Ok(broker_entries(broker)),
+        (BROKER, _) => invalid(format!("this is broker {}; ask each about itself", broker.node())),
+        (other, _) => invalid(format!("resources of type {other} have no configs here")),
+    }
+}
+
+fn synonym(name: &str, value: String, source: Source) -> DescribeConfigsSynonym {
+    message!(DescribeConfigsSynonym {
+        name: name.into(),
+        value: Some(value.into()),
+        source: source as i8
+    })
+}
+
+fn topic_entry(config: Described) -> Entry {
+    message!(Entry {
+        name: config.key.name.into(),
+        value: Some(config.value.into()),
+        read_only: config.read_only,
+        config_source: config.source as i8,
+        synonyms: config
+            .synonyms
+            .into_iter()
+            .map(|it| synonym(it.name, it.value, it.source))
+            .collect(),
+        config_type: config.key.config_type() as i8,
+        documentation: Some(config.key.doc.into()),
+    })
+}
+
+/// The broker's settings under Kafka's names. A value that equals Larch's default counts as one.
+fn broker_entries(broker: &Broker) -> Vec<Entry> {
+    use ConfigType::{Boolean, Int, List};
+    let facts = |config: &crate::config::Config| {
+        let dirs: Vec<_> = config.log_dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        [
+            ("auto.create.topics.enable", Boolean, config.topics.auto_create.to_string()),
+            ("broker.id", Int, config.node_id.to_string()),
+            ("default.replication.factor", Int, config.replication_factor().to_string()),
+            ("delete.topic.enable", Boolean, true.to_string()),
+            ("inter.broker.protocol.version", ConfigType::String, KAFKA_RELEASE.to_owned()),
+            ("log.dirs", List, dirs.join(",")),
+            ("max.connections", Int, config.limits.connections.to_string()),
+            ("node.id", Int, config.node_id.to_string()),
+            ("num.partitions", Int, config.topics.partitions.to_string()),
+            ("socket.request.max.bytes", Int, config.limits.request_bytes().to_string()),
+        ]
+    };
+    let own = facts(&broker.config).into_iter().zip(facts(&Default::default()));
+    let own = own.map(|((name, kind, value), (.., default))| (name, kind, value != default, value));
+    let for_topics = CATALOGUE.iter().filter_map(|key| {
+        let set = broker.topic_defaults.get(key.name);
+        Some((
+            key.broker_name?,
+            key.config_type(),
+            set.is_some(),
+            set.unwrap_or(key.default).to_owned(),
+        ))
+    });
+    let entry = |(name, kind, is_set, value): (&str, ConfigType, bool, String)| {
+        let source = if is_set { Source::StaticBroker } else { Source::Default };
+        message!(Entry {
+            name: name.into(),
+            value: Some(value.as_str().into()),
+            read_only: true,
+            config_source: source as i8,
+            synonyms: vec![synonym(name, value, source)],
+            config_type: kind as i8,
+            documentation: None,
+        })
+    };
+    own.chain(for_topics).map(entry).collect()
+}
+
+/// One resource of a request, and the change that it asks for.
+type Asked = (i8, StrBytes, Result<ConfigChange, Rejection>);
+
+/// Returns each resource's type, name, error code and message.
+async fn alter(
+    broker: &Broker,
+    asked: Vec<Asked>,
+    validate_only: bool,
+) -> impl Iterator<Item = ((i8, StrBytes), (i16, Option<StrBytes>))> + use<> {
+    let split = |(kind, name, change): Asked| {
+        let item = match kind {
+            TOPIC => change.map(|change| (name.to_string(), change)),
+            BROKER => invalid("a broker's settings come from its configuration file"),
+            other => invalid(format!("resources of type {other} have no configs here")),
+        };
+        ((kind, name), item)
+    };
+    let (resources, items): (Vec<_>, Each<_>) = asked.into_iter().map(split).unzip();
+    let (plan, defaults) = (Plan::of(0, validate_only), broker.topic_defaults.clone());
+    let outcomes = plan.carry_out(broker, items, |topics| AlterConfigs { topics, defaults }).await;
+    resources.into_iter().zip(outcomes.into_iter().map(|outcome| verdict(&outcome)))
+}
+
+pub async fn replace(
+    client: Arc<Client>,
+    request: AlterConfigsRequest,
+    _version: i16,
+) -> AlterConfigsResponse {
+    use alter_configs_response::AlterConfigsResourceResponse as Outcome;
+    let asked = request.resources.into_iter().map(|resource| {
+        let configs = resource.configs.iter().map(|it| (it.name.to_string(), owned(&it.value)));
+        (
+            resource.resource_type,
+            resource.resource_name,
+            Ok(ConfigChange::Replace(configs.collect())),
+        )
+    });
+    let outcomes = alter(&client.broker, asked.collect(), request.validate_only).await;
+    let responses =
+        outcomes.map(|((resource_type, resource_name), (error_code, error_message))| {
+            message!(Outcome { resource_type, resource_name, error_code, error_message })
+        });
+    message!(AlterConfigsResponse { responses: responses.collect() })
+}
+
+pub async fn edit(
+    client: Arc<Client>,
+    request: IncrementalAlterConfigsRequest,
+    _version: i16,
+) -> IncrementalAlterConfigsResponse {
+    use incremental_alter_configs_response::AlterConfigsResourceResponse as Outcome;
+    let edit = |it: &incremental_alter_configs_request::AlterableConfig| {
+        let op = ConfigOp::from_wire(it.config_operation)?;
+        Ok(ConfigEdit { name: it.name.to_string(), op, value: owned(&it.value) })
+    };
+    let asked = request.resources.into_iter().map(|resource| {
+        let edits: Result<_, _> = resource.configs.iter().map(edit).collect();
+        (resource.resource_type, resource.resource_name, edits.map(ConfigChange::Edit))
+    });
+    let outcomes = alter(&client.broker, asked.collect(), request.validate_only).await;
+    let responses =
+        outcomes.map(|((resource_type, resource_name), (error_code, error_message))| {
+            message!(Outcome { resource_type, resource_name, error_code, error_message })
+        });
+    message!(IncrementalAlterConfigsResponse { responses: responses.collect() })
+}

@@ -1,0 +1,139 @@
+//! Kafka's requests, a file for each family. This one decodes, dispatches and encodes.
+
+mod cluster;
+mod configs;
+mod fetch;
+mod lookup;
+mod metadata;
+mod offsets;
+mod produce;
+mod topics;
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use larch_protocol::fetch_reply::{self, Part};
+use larch_protocol::frame::{self, RequestHead};
+use larch_protocol::versions::Api;
+use larch_protocol::wire::{KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes};
+use larch_protocol::{ErrorCode, PartitionId};
+use larch_storage::log::Region;
+use parking_lot::Mutex;
+
+use crate::broker::Broker;
+use crate::dirs::DirRun;
+use crate::net::Frame;
+
+/// What a connection's requests share.
+pub struct Client {
+    pub broker: Arc<Broker>,
+    /// The listener that it came in by, whose addresses it is told.
+    listener: Arc<str>,
+    /// What its transport says of itself.
+    tells_sides_apart: bool,
+    /// The first partition that the last fetch had no room for.
+    starved: Mutex<Option<PartitionId>>,
+}
+
+impl Client {
+    pub fn new(broker: Arc<Broker>, listener: Arc<str>, tells_sides_apart: bool) -> Client {
+        Client { broker, listener, tells_sides_apart, starved: Mutex::default() }
+    }
+}
+
+/// Finishes a request.
+pub type Answer = Pin<Box<dyn Future<Output = Reply> + Send>>;
+
+pub enum Reply {
+    /// The client expects none.
+    Nothing,
+    /// The only way to tell this client of an error is to hang up.
+    Close(String),
+    Frame(Bytes),
+    Parts(Vec<Part<Records>>),
+}
+
+/// Records in a reply, still in their file.
+pub struct Records {
+    pub region: Region,
+    pub dir: Arc<DirRun>,
+}
+
+impl fetch_reply::Region for Records {
+    fn size_bytes(&self) -> usize {
+        self.region.len()
+    }
+}
+
+/// Decodes a request. A Produce starts now, and any other when its answer is first polled. An error
+/// says why the connection must close.
+pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
+    let (api, head, client) = (frame.api, frame.head, client.clone());
+    client.broker.metrics.count_request(api.name());
+    if !api.serves(head.version) {
+        let (name, version) = (api.name(), head.version);
+        return match api {
+            Api::ApiVersions => Ok(Box::pin(async move { cluster::unsupported_version(head) })),
+            Api::Produce if api.versions().contains(&version) => {
+                Err(format!("{name} v{version} carries an old record format; use a newer client"))
+            }
+            _ => Err(format!("{name} v{version} is not a version that Larch serves")),
+        };
+    }
+    match api {
+        Api::Produce => Ok(produce::produce(&client, head, decode(frame)?)),
+        Api::Fetch => Ok(Box::pin(fetch::fetch(client, head, decode(frame)?))),
+        Api::ListOffsets => answer(client, frame, offsets::list),
+        Api::Metadata => answer(client, frame, metadata::metadata),
+        Api::FindCoordinator => answer(client, frame, cluster::find_coordinator),
+        Api::ApiVersions => answer(client, frame, cluster::api_versions),
+        Api::CreateTopics => answer(client, frame, topics::create),
+        Api::DeleteTopics => answer(client, frame, topics::delete),
+        Api::DeleteRecords => answer(client, frame, offsets::delete_records),
+        Api::InitProducerId => answer(client, frame, produce::init_producer_id),
+        Api::OffsetForLeaderEpoch => answer(client, frame, offsets::for_leader_epoch),
+        Api::DescribeConfigs => answer(client, frame, configs::describe),
+        Api::AlterConfigs => answer(client, frame, configs::replace),
+        Api::CreatePartitions => answer(client, frame, topics::create_partitions),
+        Api::IncrementalAlterConfigs => answer(client, frame, configs::edit),
+        Api::DescribeCluster => answer(client, frame, cluster::describe),
+    }
+}
+
+fn decode<R: KafkaRequest>(frame: Frame) -> Result<R, String> {
+    let (name, version) = (frame.api.name(), frame.head.version);
+    frame::decode_request(frame.bytes, version)
+        .map_err(|cause| format!("a {name} v{version} request is malformed: {cause}"))
+}
+
+/// For a handler that takes the client, the request and its version, and gives the response.
+fn answer<R, F>(
+    client: Arc<Client>,
+    frame: Frame,
+    handler: impl FnOnce(Arc<Client>, R, i16) -> F,
+) -> Result<Answer, String>
+where
+    R: RequestResponsePair,
+    F: Future<Output = R::Response> + Send + 'static,
+{
+    let head = frame.head;
+    let response = handler(client, decode(frame)?, head.version);
+    Ok(Box::pin(async move { encode(head, &response.await) }))
+}
+
+fn encode(head: RequestHead, response: &impl KafkaResponse) -> Reply {
+    match frame::encode_response(head.correlation_id, response, head.version) {
+        Ok(frame) => Reply::Frame(frame),
+        Err(cause) => Reply::Close(format!("cannot encode the reply: {cause}")),
+    }
+}
+
+/// The code and message of an outcome, as most responses carry them.
+fn verdict<T>(outcome: &Result<T, larch_controller::Rejection>) -> (i16, Option<StrBytes>) {
+    match outcome {
+        Ok(_) => (ErrorCode::NONE.0, None),
+        // A message may quote the request, and must still fit a string.
+        Err(rejection) => (rejection.code.0, Some(format!("{:.2000}", rejection.message).into())),
+    }
+}

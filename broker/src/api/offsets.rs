@@ -1,0 +1,158 @@
+//! ListOffsets, OffsetForLeaderEpoch and DeleteRecords.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use larch_protocol::batch::NO_TIMESTAMP;
+use larch_protocol::wire::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+use larch_protocol::wire::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use larch_protocol::wire::list_offsets_request::ListOffsetsPartition;
+use larch_protocol::wire::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use larch_protocol::wire::offset_for_leader_epoch_request::OffsetForLeaderPartition;
+use larch_protocol::wire::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use larch_protocol::wire::{
+    DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+use larch_protocol::{ErrorCode, LeaderEpoch, Offset, message};
+use larch_storage::log::TimedOffset;
+
+use super::Client;
+use crate::replica::{self, Replica};
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const NEWEST_TIMESTAMP: i64 = -3;
+
+impl Client {
+    fn leading(&self, topic: &str, index: i32, believed: i32) -> Result<Arc<Replica>, ErrorCode> {
+        let believed = LeaderEpoch::from_wire(believed);
+        replica::leading(&self.broker, &self.broker.image(), topic, index, believed)
+    }
+}
+
+pub async fn list(
+    client: Arc<Client>,
+    request: ListOffsetsRequest,
+    version: i16,
+) -> ListOffsetsResponse {
+    let mut uses = HashMap::new();
+    for topic in &request.topics {
+        for wanted in &topic.partitions {
+            *uses.entry((&topic.name, wanted.partition_index)).or_insert(0) += 1;
+        }
+    }
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        for wanted in &topic.partitions {
+            let partition_index = wanted.partition_index;
+            let found = match uses[&(&topic.name, partition_index)] {
+                1 => find(&client, &topic.name, wanted, version).await,
+                _ => Err(ErrorCode::INVALID_REQUEST),
+            };
+            partitions.push(match found {
+                Ok(Some((found, epoch))) => message!(ListOffsetsPartitionResponse {
+                    partition_index,
+                    timestamp: found.timestamp,
+                    offset: found.offset.to_wire(),
+                    leader_epoch: LeaderEpoch::option_to_wire(epoch.filter(|_| version >= 4)),
+                }),
+                other => message!(ListOffsetsPartitionResponse {
+                    partition_index,
+                    error_code: other.err().unwrap_or(ErrorCode::NONE).0,
+                }),
+            });
+        }
+        topics.push(message!(ListOffsetsTopicResponse { name: topic.name.clone(), partitions }));
+    }
+    message!(ListOffsetsResponse { topics })
+}
+
+async fn find(
+    client: &Client,
+    topic: &str,
+    wanted: &ListOffsetsPartition,
+    version: i16,
+) -> Result<Option<(TimedOffset, Option<LeaderEpoch>)>, ErrorCode> {
+    let replica = client.leading(topic, wanted.partition_index, wanted.current_leader_epoch)?;
+    let end = replica.high_watermark();
+    let untimed = |offset| TimedOffset { offset, timestamp: NO_TIMESTAMP };
+    let found = match wanted.timestamp {
+        LATEST => return Ok(Some((untimed(end), replica.epoch()))),
+        EARLIEST => Some(untimed(replica.log.positions().start)),
+        NEWEST_TIMESTAMP if version >= 7 => {
+            client.look_up(&replica, move |log| log.find_newest(end)).await?
+        }
+        time @ 0.. => client.look_up(&replica, move |log| log.find_time(time, end)).await?,
+        _ => return Err(ErrorCode::UNSUPPORTED_VERSION),
+    };
+    Ok(found.map(|found| (found, replica.log.epochs().epoch_at(found.offset))))
+}
+
+pub async fn for_leader_epoch(
+    client: Arc<Client>,
+    request: OffsetForLeaderEpochRequest,
+    _version: i16,
+) -> OffsetForLeaderEpochResponse {
+    let end_of = |topic: &str, wanted: &OffsetForLeaderPartition| {
+        let replica = client.leading(topic, wanted.partition, wanted.current_leader_epoch);
+        let found = replica.as_ref().ok().zip(LeaderEpoch::from_wire(wanted.leader_epoch));
+        let found =
+            found.and_then(|(it, asked)| it.log.epochs().end_of(asked, it.log.positions().end));
+        message!(EpochEndOffset {
+            partition: wanted.partition,
+            error_code: replica.err().unwrap_or(ErrorCode::NONE).0,
+            leader_epoch: LeaderEpoch::option_to_wire(found.map(|(epoch, _)| epoch)),
+            end_offset: Offset::option_to_wire(found.map(|(_, end)| end)),
+        })
+    };
+    let topics = request.topics.into_iter().map(|it| {
+        let partitions = it.partitions.iter().map(|wanted| end_of(&it.topic, wanted)).collect();
+        message!(OffsetForLeaderTopicResult { topic: it.topic, partitions })
+    });
+    message!(OffsetForLeaderEpochResponse { topics: topics.collect() })
+}
+
+pub async fn delete_records(
+    client: Arc<Client>,
+    request: DeleteRecordsRequest,
+    _version: i16,
+) -> DeleteRecordsResponse {
+    let mut topics = Vec::new();
+    for DeleteRecordsTopic { name, partitions: wanted, .. } in request.topics {
+        let mut partitions = Vec::new();
+        // A few at a time share the wait for their syncs, without flooding the directory's queue.
+        for some in wanted.chunks(16) {
+            let trimmed = join_all(some.iter().map(|it| trim(&client, &name, it))).await;
+            partitions.extend(some.iter().zip(trimmed).map(|(it, start)| {
+                message!(DeleteRecordsPartitionResult {
+                    partition_index: it.partition_index,
+                    low_watermark: Offset::option_to_wire(start.ok()),
+                    error_code: start.err().unwrap_or(ErrorCode::NONE).0,
+                })
+            }));
+        }
+        topics.push(message!(DeleteRecordsTopicResult { name, partitions }));
+    }
+    message!(DeleteRecordsResponse { topics })
+}
+
+async fn trim(
+    client: &Client,
+    topic: &str,
+    wanted: &DeleteRecordsPartition,
+) -> Result<Offset, ErrorCode> {
+    let replica = client.leading(topic, wanted.partition_index, -1)?;
+    let end = replica.high_watermark();
+    let start = if wanted.offset == LATEST { Some(end) } else { Offset::from_wire(wanted.offset) };
+    let start = start.filter(|&start| start <= end).ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?;
+    replica.trim(start).await.map_err(|refusal| refusal.code)
+}

@@ -1,0 +1,203 @@
+//! CreateTopics, DeleteTopics and CreatePartitions.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use larch_controller::{
+    CreatePartitions, CreateTopics, DeleteTopics, Each, NewPartitions, NewTopic, Placement,
+    Proposal, Rejection, Topic, TopicRef, topic_config,
+};
+use larch_protocol::wire::create_partitions_response::CreatePartitionsTopicResult;
+use larch_protocol::wire::create_topics_request::CreatableTopic;
+use larch_protocol::wire::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use larch_protocol::wire::delete_topics_response::DeletableTopicResult;
+use larch_protocol::wire::{
+    CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
+    DeleteTopicsRequest, DeleteTopicsResponse, StrBytes, Uuid,
+};
+use larch_protocol::{ErrorCode, TopicId, message};
+
+use super::{Client, verdict};
+use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::replica;
+
+/// How to make a change to topics.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub timeout: Duration,
+    pub validate_only: bool,
+}
+
+impl Plan {
+    /// A client that asks not to wait would be told of a timeout, which helps nobody.
+    pub(super) fn of(timeout_ms: i32, validate_only: bool) -> Plan {
+        let asked = u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0).map(Duration::from_millis);
+        Plan { timeout: asked.unwrap_or(CONTROLLER_PATIENCE), validate_only }
+    }
+
+    /// Proposes a change for those of `items` that have not been refused already, and waits until
+    /// this broker's replicas show it, so that the client's next request finds it made.
+    pub(super) async fn carry_out<I, P: Proposal<Output = Each<Arc<Topic>>>>(
+        self,
+        broker: &Broker,
+        items: Each<I>,
+        propose: impl FnOnce(Vec<I>) -> P,
+    ) -> Each<Arc<Topic>> {
+        let deadline = tokio::time::Instant::now() + self.timeout;
+        let mut accepted = Vec::new();
+        let sorted: Each = items.into_iter().map(|item| item.map(|it| accepted.push(it))).collect();
+        let (count, proposal) = (accepted.len(), propose(accepted));
+        let outcomes = match self.validate_only {
+            true => broker.controller.dry_run(proposal),
+            false => broker.controller.propose(proposal, self.timeout).await,
+        };
+        let outcomes = outcomes.unwrap_or_else(|rejection| vec![Err(rejection); count]);
+
+        let changed: HashSet<_> =
+            outcomes.iter().flatten().map(|topic| topic.name.as_str()).collect();
+        if !self.validate_only && !changed.is_empty() {
+            // The change is made either way, so answer while the client still listens.
+            let limit = deadline - self.timeout / 4;
+            let settled = replica::settled(broker, |name| changed.contains(name));
+            let _in_time_or_not = tokio::time::timeout_at(limit, settled).await;
+        }
+        let mut outcomes = outcomes.into_iter();
+        let merge =
+            |item: Result<(), _>| item.and_then(|()| outcomes.next().expect("one for each"));
+        sorted.into_iter().map(merge).collect()
+    }
+}
+
+/// Kafka's own topics, which no client may create.
+pub(super) fn is_reserved(name: &str) -> bool {
+    let spelled = name.replace('.', "_");
+    matches!(spelled.as_str(), "__consumer_offsets" | "__transaction_state")
+}
+
+/// `-1` stands for the broker's default.
+pub(super) fn counts(broker: &Broker, partitions: i32, replicas: i16) -> Placement {
+    let config = &broker.config;
+    Placement::Counts {
+        partitions: if partitions == -1 { config.topics.partitions as i32 } else { partitions },
+        replication_factor: if replicas == -1 { config.replication_factor() } else { replicas },
+    }
+}
+
+pub(super) async fn create_all(
+    broker: &Broker,
+    topics: Vec<NewTopic>,
+    plan: Plan,
+) -> Each<Arc<Topic>> {
+    create_each(broker, topics.into_iter().map(Ok).collect(), plan).await
+}
+
+async fn create_each(broker: &Broker, topics: Each<NewTopic>, plan: Plan) -> Each<Arc<Topic>> {
+    let defaults = broker.topic_defaults.clone();
+    plan.carry_out(broker, topics, |topics| CreateTopics { topics, defaults }).await
+}
+
+pub async fn create(
+    client: Arc<Client>,
+    request: CreateTopicsRequest,
+    version: i16,
+) -> CreateTopicsResponse {
+    let (broker, plan) = (&client.broker, Plan::of(request.timeout_ms, request.validate_only));
+    let wanted = request.topics.iter().map(|topic| new_topic(broker, topic)).collect();
+    let outcomes = create_each(broker, wanted, plan).await;
+    let result = |(asked, outcome): (CreatableTopic, Result<Arc<Topic>, _>)| {
+        let (error_code, error_message) = verdict(&outcome);
+        let mut result =
+            message!(CreatableTopicResult { name: asked.name, error_code, error_message });
+        if let Some(topic) = outcome.ok().filter(|_| version >= 5) {
+            let configs = topic_config::describe(&topic, &broker.topic_defaults).into_iter();
+            let config = |it: topic_config::Described| {
+                message!(CreatableTopicConfigs {
+                    name: it.key.name.into(),
+                    value: Some(it.value.into()),
+                    read_only: it.read_only,
+                    config_source: it.source as i8,
+                })
+            };
+            result.topic_id = if plan.validate_only { Uuid::ZERO } else { topic.id.to_wire() };
+            result.num_partitions = topic.partitions.len() as i32;
+            result.replication_factor = topic.replication_factor() as i16;
+            result.configs = Some(configs.map(config).collect());
+        }
+        result
+    };
+    message!(CreateTopicsResponse {
+        topics: request.topics.into_iter().zip(outcomes).map(result).collect()
+    })
+}
+
+fn new_topic(broker: &Broker, asked: &CreatableTopic) -> Result<NewTopic, Rejection> {
+    let invalid = |problem| Err(Rejection::new(ErrorCode::INVALID_REQUEST, problem));
+    let placement = match (&asked.assignments[..], asked.num_partitions, asked.replication_factor) {
+        _ if is_reserved(&asked.name) => {
+            return invalid("the name is kept for the broker's own use");
+        }
+        ([], partitions, replicas) => counts(broker, partitions, replicas),
+        (given, -1, -1) => Placement::Assigned(
+            given.iter().map(|it| (it.partition_index, it.broker_ids.clone())).collect(),
+        ),
+        _ => return invalid("give either an assignment, or partitions and a replication factor"),
+    };
+    let configs = asked.configs.iter().map(|it| (it.name.to_string(), owned(&it.value))).collect();
+    Ok(NewTopic { id: TopicId::random(), name: asked.name.to_string(), placement, configs })
+}
+
+pub(super) fn owned(value: &Option<StrBytes>) -> Option<String> {
+    value.as_deref().map(str::to_owned)
+}
+
+pub async fn delete(
+    client: Arc<Client>,
+    request: DeleteTopicsRequest,
+    _version: i16,
+) -> DeleteTopicsResponse {
+    let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::ZERO));
+    let asked: Vec<_> =
+        by_name.chain(request.topics.into_iter().map(|it| (it.name, it.topic_id))).collect();
+    let reference =
+        |(name, id): &(Option<StrBytes>, Uuid)| match (owned(name), TopicId::from_wire(*id)) {
+            (Some(name), None) => Ok(TopicRef::Name(name)),
+            (None, Some(id)) => Ok(TopicRef::Id(id)),
+            _ => Err(Rejection::new(
+                ErrorCode::INVALID_REQUEST,
+                "give either a topic's name or its id",
+            )),
+        };
+    let (plan, wanted) =
+        (Plan::of(request.timeout_ms, false), asked.iter().map(reference).collect());
+    let outcomes = plan.carry_out(&client.broker, wanted, |topics| DeleteTopics { topics }).await;
+    let result = |((name, id), outcome): (_, Result<Arc<Topic>, _>)| {
+        let (error_code, error_message) = verdict(&outcome);
+        let found = |it: Arc<Topic>| (Some(it.name.as_str().into()), it.id.to_wire());
+        let (name, topic_id) = outcome.map_or((name, id), found);
+        message!(DeletableTopicResult { name, topic_id, error_code, error_message })
+    };
+    message!(DeleteTopicsResponse {
+        responses: asked.into_iter().zip(outcomes).map(result).collect()
+    })
+}
+
+pub async fn create_partitions(
+    client: Arc<Client>,
+    request: CreatePartitionsRequest,
+    _version: i16,
+) -> CreatePartitionsResponse {
+    let wanted = request.topics.iter().map(|topic| {
+        let given = topic.assignments.as_ref();
+        let assignments = given.map(|all| all.iter().map(|it| it.broker_ids.clone()).collect());
+        Ok(NewPartitions { name: topic.name.to_string(), count: topic.count, assignments })
+    });
+    let (plan, wanted) = (Plan::of(request.timeout_ms, request.validate_only), wanted.collect());
+    let outcomes =
+        plan.carry_out(&client.broker, wanted, |topics| CreatePartitions { topics }).await;
+    let results = request.topics.into_iter().zip(outcomes).map(|(topic, outcome)| {
+        let (error_code, error_message) = verdict(&outcome);
+        message!(CreatePartitionsTopicResult { name: topic.name, error_code, error_message })
+    });
+    message!(CreatePartitionsResponse { results: results.collect() })
+}

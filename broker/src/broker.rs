@@ -1,0 +1,49 @@
+//! What the parts of a running broker share.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use larch_controller::topic_config::TopicDefaults;
+use larch_controller::{Controller, Image, Proposal, Rejection, Sender};
+use larch_protocol::{NodeId, ProducerId};
+
+use crate::config::Config;
+use crate::dirs::Dirs;
+use crate::metrics::Metrics;
+use crate::net::Budget;
+use crate::replica::Replicas;
+
+/// How long the broker waits for the controller where no client has said.
+pub const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Broker {
+    pub config: Arc<Config>,
+    pub topic_defaults: TopicDefaults,
+    pub controller: Controller,
+    /// This process, as the controller knows it.
+    pub sender: Sender,
+    pub dirs: Dirs,
+    pub replicas: Replicas,
+    pub budget: Arc<Budget>,
+    pub metrics: Arc<Metrics>,
+    /// What is left of the last block that the controller gave.
+    pub producer_ids: tokio::sync::Mutex<Range<ProducerId>>,
+    /// Registered and recovered, and not stopping.
+    pub ready: AtomicBool,
+}
+
+impl Broker {
+    pub fn node(&self) -> NodeId {
+        self.sender.node
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.controller.image()
+    }
+
+    pub async fn propose<P: Proposal>(&self, proposal: P) -> Result<P::Output, Rejection> {
+        self.controller.propose(proposal, CONTROLLER_PATIENCE).await
+    }
+}

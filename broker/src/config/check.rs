@@ -1,0 +1,142 @@
+//! The rules that span keys, and making paths absolute.
+
+use std::path::{Component, Path, PathBuf};
+
+use larch_controller::topic_config::{self, Key, TopicDefaults};
+
+use super::{Config, Durability};
+
+const UNKNOWN_KEY: &str = "unknown key";
+
+/// What is wrong with one key.
+#[derive(Debug)]
+pub(super) struct Mistake {
+    pub key: String,
+    pub problem: String,
+}
+
+impl Mistake {
+    pub fn new(key: impl Into<String>, problem: impl Into<String>) -> Mistake {
+        Mistake { key: key.into(), problem: problem.into() }
+    }
+
+    pub fn unknown_key(key: String, nearest: &str, known: &[&str]) -> Mistake {
+        let all = known.join(", ");
+        Mistake::new(key, format!("{UNKNOWN_KEY}; did you mean {nearest}? The keys here are {all}"))
+    }
+
+    pub fn is_unknown_key(&self) -> bool {
+        self.problem.starts_with(UNKNOWN_KEY)
+    }
+}
+
+fn require(holds: bool, key: impl Into<String>, problem: &str) -> Result<(), Mistake> {
+    if holds { Ok(()) } else { Err(Mistake::new(key, problem)) }
+}
+
+/// Relative paths start from `base`.
+pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> {
+    require(i32::try_from(config.node_id.0).is_ok(), "node_id", "it must be below 2147483648")?;
+    require(config.rack.as_ref().is_none_or(|it| it.len() < 256), "rack", "it is too long")?;
+    check_directories(&mut config, base)?;
+    check_listeners(&mut config, base)?;
+    check_topics(&config)?;
+
+    let limits = &config.limits;
+    let (memory, request) = (limits.buffer_memory.0, limits.request_bytes() as u64);
+    require(memory >= 1 << 20, "limits.buffer_memory", "it must be at least 1MiB")?;
+    let in_range = (1 << 10..=1 << 30).contains(&request);
+    require(in_range, "limits.request_bytes", "it must be from 1KiB to 1GiB")?;
+    require(request <= memory, "limits.request_bytes", "it cannot exceed limits.buffer_memory")?;
+    require(limits.connections > 0, "limits.connections", "it must be at least 1")?;
+    Ok(config)
+}
+
+fn check_directories(config: &mut Config, base: &Path) -> Result<(), Mistake> {
+    resolve(&mut config.metadata_dir, base, "metadata_dir")?;
+    require(!config.log_dirs.is_empty(), "log_dirs", "it needs at least one directory")?;
+    for at in 0..config.log_dirs.len() {
+        let key = format!("log_dirs[{at}]");
+        resolve(&mut config.log_dirs[at], base, &key)?;
+        let (earlier, this) = (&config.log_dirs[..at], &config.log_dirs[at]);
+        require(*this != config.metadata_dir, &key, "it is metadata_dir too; give each its own")?;
+        let apart =
+            earlier.iter().all(|other| !this.starts_with(other) && !other.starts_with(this));
+        require(apart, &key, "it repeats, holds or lies inside another of log_dirs")?;
+    }
+    Ok(())
+}
+
+fn check_listeners(config: &mut Config, base: &Path) -> Result<(), Mistake> {
+    require(!config.listeners.is_empty(), "listeners", "it needs at least one listener")?;
+    for at in 0..config.listeners.len() {
+        let key = |field: &str| format!("listeners[{at}].{field}");
+        if let Some(tls) = &mut config.listeners[at].tls {
+            resolve(&mut tls.cert, base, &key("tls.cert"))?;
+            resolve(&mut tls.key, base, &key("tls.key"))?;
+        }
+        let (earlier, this) = (&config.listeners[..at], &config.listeners[at]);
+        require(!this.name.is_empty(), key("name"), "it cannot be empty")?;
+        let unique = earlier.iter().all(|other| other.name != this.name);
+        require(unique, key("name"), "another listener has the same name")?;
+        let free = this.bind.port == 0 || earlier.iter().all(|other| other.bind != this.bind);
+        require(free, key("bind"), "another listener has the same address")?;
+        match &this.advertise {
+            None => require(
+                !this.bind.is_wildcard(),
+                key("bind"),
+                "clients cannot connect to a wildcard; set `advertise` to an address they can reach",
+            )?,
+            Some(told) => require(
+                !told.is_wildcard() && told.port != 0,
+                key("advertise"),
+                "it must be a host and port that clients can reach",
+            )?,
+        }
+    }
+    Ok(())
+}
+
+fn check_topics(config: &Config) -> Result<(), Mistake> {
+    let topics = &config.topics;
+    let most = larch_controller::PARTITIONS_PER_TOPIC_MAX;
+    let in_range = (1..=most).contains(&(topics.partitions as usize));
+    require(in_range, "topics.partitions", &format!("it must be from 1 to {most}"))?;
+    let one = topics.replication_factor.is_none_or(|replicas| replicas == 1);
+    require(one, "topics.replication_factor", "a cluster of one node holds exactly 1 replica")?;
+    for (name, value) in &topics.defaults.0 {
+        let key = format!("topics.defaults.{name}");
+        require(name != topic_config::DURABILITY, &key, "set storage.durability instead")?;
+        let checked = Key::named(name).and_then(|known| known.check(value));
+        checked.map_err(|rejection| Mistake::new(key, rejection.message))?;
+    }
+    Ok(())
+}
+
+/// Symbolic links stay as they are, since the path may lie on a disk that hangs.
+fn resolve(path: &mut PathBuf, base: &Path, key: &str) -> Result<(), Mistake> {
+    require(!path.as_os_str().is_empty(), key, "it cannot be empty")?;
+    let home = path.components().next() == Some(Component::Normal("~".as_ref()));
+    require(!home, key, "`~` is not expanded here; write the full path")?;
+    *path = base.join(&*path).components().collect();
+    require(path.to_str().is_some(), key, "the path is not UTF-8")
+}
+
+impl Config {
+    /// What a topic has where it sets nothing itself.
+    pub fn topic_defaults(&self) -> TopicDefaults {
+        let defaults = TopicDefaults::new(&self.topics.defaults.0).expect("they have been checked");
+        match self.storage.durability {
+            None => defaults,
+            Some(Durability::Fsync) => defaults.with_durability(topic_config::Durability::Fsync),
+            Some(Durability::PageCache) => {
+                defaults.with_durability(topic_config::Durability::PageCache)
+            }
+        }
+    }
+
+    /// How many replicas a topic gets unless it says otherwise.
+    pub fn replication_factor(&self) -> i16 {
+        self.topics.replication_factor.map_or(1, |replicas| replicas as i16)
+    }
+}

@@ -1,0 +1,147 @@
+//! The broker's configuration: a TOML file, with the environment laid over it.
+//!
+//! Invariant: a [`Config`] has been checked, and its paths are absolute. No key is ignored.
+
+mod check;
+mod load;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use larch_protocol::NodeId;
+use serde::Deserialize;
+
+pub use load::{Loaded, load};
+pub use values::{Address, Patience, Size, Span, TopicDefaults};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    pub node_id: NodeId,
+    pub rack: Option<String>,
+    pub metadata_dir: PathBuf,
+    pub log_dirs: Vec<PathBuf>,
+    pub log_format: LogFormat,
+    pub listeners: Vec<Listener>,
+    pub http: Option<Http>,
+    pub topics: Topics,
+    pub storage: Storage,
+    pub health: Health,
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let bind = Address { host: "127.0.0.1".into(), port: 9092 };
+        Config {
+            node_id: NodeId(1),
+            rack: None,
+            metadata_dir: "larch-data/meta".into(),
+            log_dirs: vec!["larch-data/logs".into()],
+            log_format: LogFormat::Text,
+            listeners: vec![Listener { name: "plain".into(), bind, advertise: None, tls: None }],
+            http: None,
+            topics: Topics::default(),
+            storage: Storage::default(),
+            health: Health::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listener {
+    pub name: String,
+    pub bind: Address,
+    pub advertise: Option<Address>,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Http {
+    pub bind: Address,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Topics {
+    pub auto_create: bool,
+    pub partitions: u32,
+    /// `None` is three, or the number of voters if that is fewer.
+    pub replication_factor: Option<u16>,
+    pub defaults: TopicDefaults,
+}
+
+impl Default for Topics {
+    fn default() -> Self {
+        let defaults = TopicDefaults::default();
+        Topics { auto_create: true, partitions: 1, replication_factor: None, defaults }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Storage {
+    pub durability: Option<Durability>,
+    pub reserve: Option<Size>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Durability {
+    Fsync,
+    PageCache,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Health {
+    pub io_timeout: Span,
+    pub revive_after: Patience,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        let io_timeout = Span(Duration::from_secs(10));
+        Health { io_timeout, revive_after: Patience(Some(Duration::from_secs(30))) }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    request_bytes: Option<Size>,
+    pub buffer_memory: Size,
+    pub connections: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits { request_bytes: None, buffer_memory: Size(256 << 20), connections: 10_000 }
+    }
+}
+
+impl Limits {
+    /// The largest frame, and the most that one batch may decompress to.
+    pub fn request_bytes(&self) -> usize {
+        let default = (self.buffer_memory.0 / 2).min(100 << 20);
+        self.request_bytes.map_or(default, |size| size.0) as usize
+    }
+}

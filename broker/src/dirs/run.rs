@@ -1,0 +1,93 @@
+//! One stretch of a directory's service, from being opened until it goes offline.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use larch_protocol::DirId;
+use larch_storage::LogDir;
+use larch_storage::health::Witness;
+use larch_storage::workers::{Lane, Workers};
+use tokio::sync::{Notify, oneshot, watch};
+
+/// The directory went offline before the work was done.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the log directory is offline")]
+pub struct Offline;
+
+/// A directory's threads, for tasks to wait on.
+#[derive(Debug)]
+pub struct Threads {
+    pub workers: Arc<Workers>,
+    stopped: watch::Sender<bool>,
+}
+
+impl Threads {
+    pub fn new(workers: Arc<Workers>) -> Arc<Threads> {
+        Arc::new(Threads { workers, stopped: watch::Sender::new(false) })
+    }
+
+    /// Queues `job` now, and gives a future for its result.
+    pub fn on<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = Result<T, Offline>> {
+        let (done, result) = oneshot::channel();
+        self.workers.spawn(lane, move || drop(done.send(job())));
+        self.outcome(result)
+    }
+
+    /// Waits for a job's result, but no longer than the directory is online: the job may hang.
+    pub async fn outcome<T>(&self, result: oneshot::Receiver<T>) -> Result<T, Offline> {
+        tokio::select! {
+            biased;
+            result = result => result.map_err(|_| Offline),
+            () = self.stopped() => Err(Offline),
+        }
+    }
+
+    pub async fn stopped(&self) {
+        let _never_closed = self.stopped.subscribe().wait_for(|&stopped| stopped).await.map(drop);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        *self.stopped.borrow()
+    }
+
+    pub(super) fn stop(&self) {
+        self.stopped.send_replace(true);
+        self.workers.stop();
+    }
+}
+
+/// An open directory.
+#[derive(Debug)]
+pub struct DirRun {
+    pub dir: Arc<LogDir>,
+    pub threads: Arc<Threads>,
+    /// `Some` if it has come back from a failure and passed a probe. Then a segment that cannot
+    /// be read is damage, and these are the files whose reads failed before.
+    pub suspects: Option<BTreeSet<PathBuf>>,
+    /// Told when one of its logs has failed closed.
+    pub attention: Arc<Notify>,
+}
+
+impl DirRun {
+    pub fn id(&self) -> DirId {
+        self.dir.identity().dir
+    }
+
+    pub fn witness(&self) -> &Witness {
+        self.threads.workers.witness()
+    }
+
+    /// See [`Threads::on`].
+    pub fn on<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = Result<T, Offline>> {
+        self.threads.on(lane, job)
+    }
+}

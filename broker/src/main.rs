@@ -1,0 +1,79 @@
+//! `larch-broker`: runs a node, or one of the offline tools.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use larch_broker::config::{self, LogFormat};
+use larch_broker::{node, tools};
+use tracing_subscriber::EnvFilter;
+
+/// A message broker that speaks Kafka's protocol.
+///
+/// With no configuration it is one node on 127.0.0.1:9092, with its data in ./larch-data. Any key
+/// can also be set from the environment, as in LARCH_HEALTH__IO_TIMEOUT=5s.
+#[derive(Parser)]
+#[command(name = "larch-broker", version, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    /// The configuration, in TOML
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    tool: Option<Tool>,
+}
+
+#[derive(Subcommand)]
+enum Tool {
+    /// Check a configuration and its certificates, and start nothing
+    CheckConfig { file: PathBuf },
+    /// Decode a segment or any other file of a data directory
+    Dump {
+        path: PathBuf,
+        /// Write one JSON object a line
+        #[arg(short = 'J', long)]
+        json: bool,
+    },
+    /// Read all of a log directory that no broker is using, and list what is damaged
+    Verify { dir: PathBuf },
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let out = &mut io::BufWriter::new(io::stdout().lock());
+    let outcome = match arguments.tool {
+        None => run(arguments.config),
+        Some(Tool::CheckConfig { file }) => tools::check_config(&file, out),
+        Some(Tool::Dump { path, json }) => tools::dump(&path, json, out),
+        Some(Tool::Verify { dir }) => tools::verify(&dir, out),
+    };
+    let flushed = io::Write::flush(out).map_err(anyhow::Error::from);
+    match outcome.and(flushed) {
+        Err(error) if !is_closed_pipe(&error) => {
+            eprintln!("larch-broker: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn run(file: Option<PathBuf>) -> anyhow::Result<()> {
+    let loaded = config::load(file.as_deref(), std::env::vars_os())?;
+    // Raft narrates each election and snapshot, which says nothing that an operator can act on.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,openraft=error".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    match loaded.config.log_format {
+        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).with_target(false).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(node::run(loaded.config, file));
+    runtime.shutdown_background();
+    outcome
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,163 @@
+//! The broker's metrics. Counters are kept as things happen; states are read at each scrape.
+
+use std::path::Path;
+
+use larch_storage::health::State;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::broker::Broker;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Debug, Default)]
+pub struct Metrics {
+    pub connections: Gauge,
+    pub waiting_fetches: Gauge,
+    pub produce_bytes: Counter,
+    fetch_bytes: Family<Labels, Counter>,
+    requests: Family<[(&'static str, &'static str); 1], Counter>,
+    failures: Family<Labels, Counter>,
+    rereads: Family<Labels, Counter>,
+    reread_bytes: Family<Labels, Counter>,
+}
+
+/// Counts one in a gauge until it is dropped.
+pub struct Counted<'a> {
+    gauge: &'a Gauge,
+    others: i64,
+}
+
+impl<'a> Counted<'a> {
+    pub fn new(gauge: &'a Gauge) -> Self {
+        Counted { gauge, others: gauge.inc() }
+    }
+
+    /// How many were counted before this one.
+    pub fn others(&self) -> i64 {
+        self.others
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.gauge.dec();
+    }
+}
+
+/// The encoder writes label values as they are.
+fn label(name: &'static str, value: &str) -> (&'static str, String) {
+    (name, value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
+
+fn dir_label(path: &Path) -> (&'static str, String) {
+    label("dir", &path.to_string_lossy())
+}
+
+impl Metrics {
+    pub fn sendfile_bytes(&self) -> Counter {
+        self.fetch_bytes.get_or_create(&vec![label("path", "sendfile")]).clone()
+    }
+
+    pub fn copy_bytes(&self) -> Counter {
+        self.fetch_bytes.get_or_create(&vec![label("path", "copy")]).clone()
+    }
+
+    pub fn count_request(&self, api: &'static str) {
+        self.requests.get_or_create(&[("api", api)]).inc();
+    }
+
+    pub fn count_failure(&self, dir: &Path, cause: &str) {
+        self.failures.get_or_create(&vec![dir_label(dir), label("cause", cause)]).inc();
+    }
+
+    /// A directory's re-reads, and the bytes that they read.
+    pub fn rereads(&self, dir: &Path) -> [Counter; 2] {
+        [&self.rereads, &self.reread_bytes]
+            .map(|all| all.get_or_create(&vec![dir_label(dir)]).clone())
+    }
+}
+
+/// Everything, in the OpenMetrics text format.
+pub fn render(broker: &Broker) -> String {
+    let (metrics, mut all) = (&broker.metrics, Registry::with_prefix("larch"));
+    // A series that starts at zero lets an alert see its first rise.
+    let _created = (metrics.sendfile_bytes(), metrics.copy_bytes());
+    for dir in broker.dirs.all().iter() {
+        metrics.rereads(&dir.path);
+    }
+    all.register("requests", "Requests read", metrics.requests.clone());
+    all.register("produce_bytes", "Bytes of batches admitted", metrics.produce_bytes.clone());
+    all.register("fetch_bytes", "Bytes of batches sent", metrics.fetch_bytes.clone());
+    all.register("connections", "Open client connections", metrics.connections.clone());
+    all.register(
+        "waiting_fetches",
+        "Fetches that wait for records",
+        metrics.waiting_fetches.clone(),
+    );
+    all.register("log_dir_failures", "Times a directory went offline", metrics.failures.clone());
+    all.register("log_dir_rereads", "Re-reads after an ambiguous failure", metrics.rereads.clone());
+    all.register("log_dir_reread_bytes", "Bytes that re-reads read", metrics.reread_bytes.clone());
+
+    let mut gauge = |name: &str, help: &str, values: Vec<(Labels, u64)>| match &values[..] {
+        [(labels, value)] if labels.is_empty() => {
+            let gauge = Gauge::<i64>::default();
+            gauge.set(*value as i64);
+            all.register(name, help, gauge);
+        }
+        _ => {
+            let family = Family::<Labels, Gauge>::default();
+            values
+                .iter()
+                .for_each(|(labels, value)| _ = family.get_or_create(labels).set(*value as i64));
+            all.register(name, help, family);
+        }
+    };
+    let one = |value: usize| vec![(Labels::new(), value as u64)];
+    gauge(
+        "buffer_bytes",
+        "Bytes of the request and reply budget in use",
+        one(broker.budget.used_bytes()),
+    );
+    gauge("voters_online", "Metadata voters that are running", one(broker.image().brokers().len()));
+    gauge("partitions", "Partitions that need attention", partitions(broker));
+
+    let (mut online, mut states, mut free, mut damaged) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for dir in broker.dirs.described(broker).iter() {
+        let labels = vec![dir_label(&dir.path)];
+        online.push((labels.clone(), u64::from(dir.state != State::Offline)));
+        states.extend(State::ALL.map(|state| {
+            (
+                vec![dir_label(&dir.path), label("state", state.name())],
+                u64::from(state == dir.state),
+            )
+        }));
+        free.extend(dir.space().map(|space| (labels, space.free_bytes)));
+        damaged += dir.logs().iter().map(|log| log.damage().len()).sum::<usize>();
+    }
+    gauge("log_dir_online", "Whether a directory serves reads", online);
+    gauge("log_dir_state", "1 for the state that a directory is in", states);
+    gauge("log_dir_free_bytes", "Free room on a directory's volume", free);
+    gauge("damaged_ranges", "Ranges of records that cannot be served", one(damaged));
+
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &all).expect("a string takes any write");
+    text
+}
+
+fn partitions(broker: &Broker) -> Vec<(Labels, u64)> {
+    let (image, mut counts) = (broker.image(), [0; 3]);
+    for topic in image.topics() {
+        for (id, partition) in topic.partitions_with_ids() {
+            let lost = partition.leader.is_none() || crate::replica::is_lost(broker, id, partition);
+            let in_sync = if lost { 0 } else { partition.isr.len() };
+            counts[0] += u64::from(lost);
+            counts[1] += u64::from(in_sync < topic.min_insync_replicas as usize);
+            counts[2] += u64::from(in_sync < partition.replicas.len());
+        }
+    }
+    let states = ["offline", "under_min_isr", "under_replicated"];
+    states.into_iter().map(|state| vec![label("state", state)]).zip(counts).collect()
+}

@@ -1,0 +1,53 @@
+//! What a connection needs from the two send paths.
+
+use std::io;
+
+use larch_storage::health::SendFailure;
+use larch_storage::log::{Region, RegionError};
+
+use crate::dirs::{DirRun, Offline};
+
+/// The sending half of a connection.
+pub trait Transport: Send {
+    /// Whether a failure of the file and a failure of the socket reach it as separate errors.
+    const TELLS_SIDES_APART: bool;
+
+    /// Sends bytes, perhaps not before the next call.
+    fn write(&mut self, bytes: &[u8]) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Sends all that was written.
+    fn flush(&mut self) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Sends a region of a file in `dir`. After an error, `region` is what was not sent.
+    fn send(
+        &mut self,
+        region: &mut Region,
+        dir: &DirRun,
+    ) -> impl Future<Output = Result<(), SendError>> + Send;
+}
+
+/// Why a region was not sent.
+#[derive(Debug)]
+pub enum SendError {
+    /// The health manager has to hear of this.
+    Failed(SendFailure),
+    /// The socket failed in a call that involved no file.
+    Socket(io::Error),
+    /// The segment or its directory is gone, and the disk is not in question.
+    Gone(String),
+}
+
+impl From<RegionError> for SendError {
+    fn from(error: RegionError) -> SendError {
+        match error {
+            RegionError::File(error) => SendError::Failed(SendFailure::File(error)),
+            other => SendError::Gone(other.to_string()),
+        }
+    }
+}
+
+impl From<Offline> for SendError {
+    fn from(offline: Offline) -> SendError {
+        SendError::Gone(offline.to_string())
+    }
+}

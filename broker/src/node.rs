@@ -1,0 +1,146 @@
+//! Starting a node and stopping it.
+//!
+//! Whatever can refuse the start without writing goes first, so a mistake leaves no files behind.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context;
+use larch_controller::{Controller, FORMAT_VERSION, Options, RegisterBroker};
+use larch_protocol::ProducerId;
+use larch_storage::disk::RealDisk;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+
+use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::config::{self, Config};
+use crate::dirs::{self, Setup};
+use crate::metrics::Metrics;
+use crate::net::{self, Budget, Listener};
+use crate::{http, replica};
+
+/// Clients wait this long in the backlog for recovery, and after that get retriable errors.
+const RECOVERY_GRACE: Duration = Duration::from_secs(2);
+
+/// Runs a node until it is told to stop. `file` is read again on SIGHUP.
+pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
+    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let hangups = signal(SignalKind::hangup())?;
+    let mut background = JoinSet::new();
+    let (broker, listeners) = tokio::select! {
+        started = start(Arc::new(config), &mut background) => started?,
+        () = either(&mut stop) => return Ok(()),
+    };
+    background.spawn(dirs::publish(broker.clone()));
+    background.spawn(replica::follow_metadata(broker.clone()));
+    background.spawn(reload_on(hangups, file, broker.clone()));
+
+    let outcome = tokio::select! {
+        () = serve(&broker, listeners) => Ok(()),
+        () = either(&mut stop) => Ok(()),
+        failure = broker.controller.failed() => Err(failure).context("the metadata directory failed"),
+    };
+    tracing::info!("stopping");
+    broker.ready.store(false, SeqCst);
+    broker.dirs.finish().await;
+    background.shutdown().await;
+    broker.controller.shutdown().await;
+    tracing::info!("stopped");
+    outcome
+}
+
+async fn start(
+    config: Arc<Config>,
+    background: &mut JoinSet<()>,
+) -> anyhow::Result<(Arc<Broker>, Vec<Listener>)> {
+    let (disk, metrics) = (Arc::new(RealDisk), Arc::new(Metrics::default()));
+    let descriptors = raise_descriptor_limit()?;
+    let setup =
+        Setup { disk: disk.clone(), config: config.clone(), metrics: metrics.clone(), descriptors };
+    let identities = dirs::survey(&setup).await?;
+
+    let mut listeners = Vec::new();
+    for listener in &config.listeners {
+        listeners.push(Listener::bind(listener).await?);
+    }
+    let started = Arc::new(OnceLock::new());
+    if let Some(http) = &config.http {
+        let socket = net::bind("http", "http.bind", &http.bind).await?;
+        background.spawn(http::serve(socket, started.clone()));
+    }
+
+    let options = Options::new(disk, &config.metadata_dir, config.node_id);
+    let controller = Controller::start(options.log_dirs(identities.found())).await?;
+    let dirs = dirs::start(setup, identities, controller.clone()).await?;
+    let registration = RegisterBroker {
+        cluster: controller.identity().cluster,
+        node: config.node_id,
+        rack: config.rack.clone(),
+        listeners: listeners.iter().map(advertised).collect(),
+        formats: 1..=FORMAT_VERSION,
+        dirs: dirs.all().iter().filter_map(dirs::DirStatus::report).collect(),
+    };
+    let sender = controller.propose(registration, CONTROLLER_PATIENCE).await;
+    let broker = Arc::new(Broker {
+        sender: sender.context("cannot register with the controller")?,
+        topic_defaults: config.topic_defaults(),
+        budget: Budget::new(config.limits.buffer_memory.0 as usize),
+        replicas: Default::default(),
+        producer_ids: (ProducerId(0)..ProducerId(0)).into(),
+        ready: false.into(),
+        config,
+        controller,
+        dirs,
+        metrics,
+    });
+    started.get_or_init(|| broker.clone());
+    Ok((broker, listeners))
+}
+
+async fn serve(broker: &Arc<Broker>, listeners: Vec<Listener>) {
+    let recovered = || replica::settled(broker, |_| true);
+    let accept = async {
+        let _early_or_not = tokio::time::timeout(RECOVERY_GRACE, recovered()).await;
+        let each = listeners.into_iter().map(|listener| listener.serve(broker.clone()));
+        JoinSet::from_iter(each).join_all().await
+    };
+    let announce = async {
+        recovered().await;
+        broker.ready.store(true, SeqCst);
+        let (node, cluster) = (broker.node().0, broker.image().cluster_id());
+        tracing::info!(node, %cluster, version = env!("CARGO_PKG_VERSION"), "ready");
+    };
+    tokio::join!(accept, announce);
+}
+
+fn advertised(listener: &Listener) -> larch_controller::Listener {
+    let config::Address { host, port } = listener.advertised.clone();
+    larch_controller::Listener { name: listener.name.to_string(), host, port }
+}
+
+async fn either([first, second]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = first.recv() => {}
+        _ = second.recv() => {}
+    }
+}
+
+async fn reload_on(mut hangups: Signal, file: Option<PathBuf>, broker: Arc<Broker>) {
+    while hangups.recv().await.is_some() {
+        let file = file.clone();
+        let load = move || config::load(file.as_deref(), std::env::vars_os());
+        match tokio::task::spawn_blocking(load).await.unwrap_or_else(|it| Err(it.into())) {
+            Ok(loaded) => broker.dirs.reload(loaded.config.log_dirs),
+            Err(error) => tracing::warn!("keeping the old configuration: {error:#}"),
+        }
+    }
+}
+
+/// The soft limit is low by tradition, for programs that use `select`. Returns the new one.
+fn raise_descriptor_limit() -> anyhow::Result<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}

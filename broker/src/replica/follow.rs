@@ -1,0 +1,111 @@
+//! The tasks that follow the metadata: one for each open directory, so that a slow disk holds up
+//! only its own replicas.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use larch_controller::ConfirmDeleted;
+use larch_storage::log::Log;
+use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
+
+use super::reconcile::Reconciler;
+use crate::broker::Broker;
+use crate::dirs::DirRun;
+
+/// How often marks, checkpoints and retention are looked at, and a failed step is tried again.
+const UPKEEP_EVERY: Duration = Duration::from_millis(500);
+
+pub async fn follow_metadata(broker: Arc<Broker>) {
+    let mut dirs = broker.dirs.subscribe();
+    let (mut tasks, mut started) = (JoinSet::new(), Vec::<Arc<DirRun>>::new());
+    tasks.spawn(confirm_deletions(broker.clone()));
+    loop {
+        started.retain(|run| !run.threads.is_stopped());
+        let runs: Vec<_> =
+            dirs.borrow_and_update().iter().filter_map(|it| it.run.clone()).collect();
+        for run in runs {
+            if !started.iter().any(|known| Arc::ptr_eq(known, &run)) {
+                started.push(run.clone());
+                tasks.spawn(follow(broker.clone(), run));
+            }
+        }
+        tokio::select! {
+            Ok(()) = dirs.changed() => {}
+            Some(_) = tasks.join_next() => {}
+            else => return,
+        }
+    }
+}
+
+async fn follow(broker: Arc<Broker>, run: Arc<DirRun>) {
+    tokio::select! {
+        () = reconcile(&broker, &run) => {}
+        () = keep_up(&broker, &run) => {}
+        () = run.threads.stopped() => {}
+    }
+}
+
+async fn reconcile(broker: &Broker, run: &Arc<DirRun>) {
+    let (mut images, mut dirs) = (broker.controller.subscribe(), broker.dirs.subscribe());
+    let mut reconciler = Reconciler::new(broker, run);
+    loop {
+        images.mark_unchanged();
+        dirs.mark_unchanged();
+        let finished = reconciler.pass().await;
+        broker.replicas.progress.send_replace(());
+        tokio::select! {
+            Ok(()) = images.changed() => {}
+            Ok(()) = dirs.changed() => {}
+            () = run.attention.notified() => {}
+            () = tokio::time::sleep(UPKEEP_EVERY), if !finished => {}
+        }
+    }
+}
+
+async fn keep_up(broker: &Arc<Broker>, run: &DirRun) {
+    let mut ticks = tokio::time::interval(UPKEEP_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        let broker = broker.clone();
+        run.threads.workers.tick(&run.dir, move |log: &Log| {
+            let replica = broker.replicas.get(log.name().id)?;
+            std::ptr::eq(&*replica.log, log).then(|| replica.high_watermark())
+        });
+    }
+}
+
+/// Lets the controller drop a deleted topic's tombstone once no directory can hold any of it.
+async fn confirm_deletions(broker: Arc<Broker>) {
+    let mut progress = broker.replicas.progress.subscribe();
+    loop {
+        let image = {
+            // Read under the lock, so that it is no older than any replica that is served.
+            let (mut served, image) = (broker.replicas.served.write(), broker.image());
+            served.retain(|id, _| image.topic(id.topic).is_some());
+            image
+        };
+        let mut topics: Vec<_> = image
+            .deleted_topics()
+            .filter(|topic| topic.awaiting.contains(&broker.node()))
+            .map(|topic| topic.id)
+            .collect();
+        for dir in image.broker(broker.node()).iter().flat_map(|known| &known.dirs) {
+            match broker.dirs.run(dir.id).filter(|_| !topics.is_empty()) {
+                Some(run) => {
+                    let held = run.dir.replicas();
+                    topics.retain(|&topic| held.iter().all(|it| it.id.topic != topic));
+                }
+                None => topics.clear(),
+            }
+        }
+        if !topics.is_empty() {
+            let _tried_again =
+                broker.propose(ConfirmDeleted { sender: broker.sender, topics }).await;
+        }
+        if progress.changed().await.is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Makes one directory hold and serve what the metadata says that it should.
+//!
+//! Each pass compares the two from scratch, so a step that fails, or a crash between two steps,
+//! needs no undoing. A replica takes no append until the metadata has recorded its directory.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use larch_controller::topic_config::TopicSettings;
+use larch_controller::{Image, Partition, RaiseLeaderEpochs, RecordReplicaDirs, Topic};
+use larch_protocol::{PartitionId, now_ms};
+use larch_storage::log::{Log, LogConfig, ReplicaName};
+use larch_storage::workers::Lane;
+use larch_storage::{LogDir, Op, StorageError, Trouble};
+
+use super::leader::log_config;
+use super::{Replica, place};
+use crate::broker::Broker;
+use crate::dirs::DirRun;
+
+pub(super) struct Reconciler<'a> {
+    broker: &'a Broker,
+    run: &'a Arc<DirRun>,
+    /// What has been opened or created in this run of the directory.
+    open: HashMap<PartitionId, Arc<Replica>>,
+    /// Replicas that the metadata places here and the disk lacks. Each is reported once.
+    missing: HashSet<PartitionId>,
+    /// Whether all that this pass set out to do is done.
+    finished: bool,
+}
+
+/// A partition with a replica on this broker.
+#[derive(Clone, Copy)]
+struct Wanted<'a> {
+    id: PartitionId,
+    topic: &'a Topic,
+    partition: &'a Partition,
+    settings: TopicSettings,
+}
+
+impl<'a> Reconciler<'a> {
+    pub(super) fn new(broker: &'a Broker, run: &'a Arc<DirRun>) -> Self {
+        Reconciler { broker, run, open: HashMap::new(), missing: HashSet::new(), finished: true }
+    }
+
+    /// Returns whether it is done, or should be run again shortly.
+    pub(super) async fn pass(&mut self) -> bool {
+        self.finished = true;
+        let (image, node) = (self.broker.image(), self.broker.node());
+        let (mut here, mut unplaced) = (Vec::new(), Vec::new());
+        for topic in image.topics() {
+            let settings = TopicSettings::resolve(topic, &self.broker.topic_defaults);
+            for (id, partition) in topic.partitions_with_ids() {
+                let wanted = Wanted { id, topic, partition, settings };
+                match partition.replica(node).map(|replica| replica.dir) {
+                    Some(None) => unplaced.push(wanted),
+                    Some(Some(dir)) if dir == self.run.id() => here.push(wanted),
+                    _ => {}
+                }
+            }
+        }
+        // Removing comes first: it frees room, and the name of a topic that was made again.
+        self.remove(&image).await;
+        self.open(&here).await;
+        self.lead(&here).await;
+        self.create(&image, &unplaced).await;
+        self.finished
+    }
+
+    async fn remove(&mut self, image: &Image) {
+        let mut steps = Vec::new();
+        for ReplicaName { id, .. } in self.run.dir.replicas() {
+            let partition = image.partition(id);
+            let delete = match partition.and_then(|it| it.replica(self.broker.node())) {
+                Some(replica) if replica.dir.is_none_or(|dir| dir == self.run.id()) => continue,
+                // The copy here stays until the one that the metadata names is seen to work.
+                Some(replica) => {
+                    let live =
+                        self.broker.replicas.get(id).filter(|it| it.log.check_open().is_ok());
+                    if live.map(|it| it.dir.id()) != replica.dir {
+                        self.finished = false;
+                        continue;
+                    }
+                    true
+                }
+                None => {
+                    partition.is_some() || image.is_deleted(id.topic) || self.open.contains_key(&id)
+                }
+            };
+            steps.push(self.step(move |dir| match delete {
+                true => dir.delete_log(id),
+                false => dir.set_aside(id, "the metadata has never heard of it"),
+            }));
+        }
+        self.finished &= join_all(steps).await.iter().all(Option::is_some);
+        self.open.retain(|&id, _| self.run.dir.holds(id));
+    }
+
+    /// Opens what is not open, and recovers what has failed closed.
+    async fn open(&mut self, wanted: &[Wanted<'_>]) {
+        let mut steps = Vec::new();
+        for &it in wanted {
+            match self.open.get(&it.id) {
+                Some(replica) if replica.log.check_open().is_ok() => replica.configure(it.settings),
+                _ if self.run.dir.holds(it.id) => {
+                    let (run, id, config) = (self.run.clone(), it.id, log_config(&it.settings));
+                    steps.push((it, self.step(move |_| recover(&run, id, config))));
+                }
+                _ if self.missing.insert(it.id) => tracing::error!(
+                    "{}-{} is missing from {}, and stays offline rather than start empty; \
+                     restore its folder and restart, or delete the topic",
+                    it.topic.name,
+                    it.id.index,
+                    self.run.dir.root().display()
+                ),
+                _ => {}
+            }
+        }
+        self.take_logs(steps).await;
+    }
+
+    async fn lead(&mut self, wanted: &[Wanted<'_>]) {
+        let (broker, run) = (self.broker, self.run);
+        let (mut steps, mut spent) = (Vec::new(), Vec::new());
+        for &Wanted { id, partition, .. } in wanted {
+            let epoch = partition.leader_epoch;
+            let Some(replica) = self.open.get(&id) else { continue };
+            if partition.leader != Some(broker.node()) || replica.epoch() == Some(epoch) {
+                continue;
+            }
+            if broker.replicas.get(id).is_some_and(|before| before.epoch() >= Some(epoch)) {
+                spent.push(id);
+                continue;
+            }
+            steps.push(async move {
+                replica.lead(epoch).await.ok()?;
+                let (mut served, image) = (broker.replicas.served.write(), broker.image());
+                let current = image.partition(id)?.replica(broker.node())?.dir == Some(run.id());
+                current.then(|| served.insert(id, replica.clone()))
+            });
+        }
+        self.finished &= join_all(steps).await.iter().all(Option::is_some);
+        if !spent.is_empty() {
+            let raise = RaiseLeaderEpochs { sender: broker.sender, partitions: spent };
+            self.finished &= broker.propose(raise).await.is_ok();
+        }
+    }
+
+    async fn create(&mut self, image: &Image, unplaced: &[Wanted<'_>]) {
+        let (broker, here) = (self.broker, self.run.id());
+        if unplaced.is_empty() {
+            return;
+        }
+        let ours: HashSet<_> = {
+            let mut homes = broker.replicas.homes.lock();
+            // Choices are shared, so none may be made from an image that another has outrun.
+            if !std::ptr::eq(image, &*broker.image()) {
+                return;
+            }
+            let dirs = broker.dirs.all();
+            let runs = || dirs.iter().filter_map(|dir| dir.run.as_ref());
+            let holder_of = |id| runs().find(|run| run.dir.holds(id)).map(|run| run.id());
+            let ids: Vec<_> = unplaced.iter().map(|it| it.id).collect();
+            let candidates = place::candidates(image, broker.node(), &dirs);
+            homes.settle(&ids, candidates, holder_of, here).into_iter().collect()
+        };
+        let mut steps = Vec::new();
+        for &it in unplaced.iter().filter(|it| ours.contains(&it.id) && !self.run.dir.holds(it.id))
+        {
+            let name = ReplicaName { id: it.id, topic: it.topic.name.clone() };
+            let config = log_config(&it.settings);
+            steps.push((it, self.step(move |dir| dir.create_log(&name, config, now_ms()))));
+        }
+        self.take_logs(steps).await;
+
+        let made = unplaced.iter().filter(|it| ours.contains(&it.id) && self.run.dir.holds(it.id));
+        let replicas: Vec<_> = made.map(|it| (it.id, here)).collect();
+        if !replicas.is_empty() {
+            let record = RecordReplicaDirs { sender: broker.sender, replicas };
+            self.finished &= broker.propose(record).await.is_ok();
+        }
+    }
+
+    async fn take_logs(
+        &mut self,
+        steps: Vec<(Wanted<'_>, impl Future<Output = Option<Arc<Log>>>)>,
+    ) {
+        let (wanted, steps): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
+        for (it, log) in wanted.into_iter().zip(join_all(steps).await) {
+            self.finished &= log.is_some();
+            let replica = log.map(|log| Replica::new(log, self.run.clone(), it.settings));
+            self.open.extend(replica.map(|replica| (it.id, replica)));
+        }
+    }
+
+    /// Runs one step on the directory's threads. `None` means that it failed, and has told of it.
+    fn step<T: Send + 'static, F>(&self, step: F) -> impl Future<Output = Option<T>> + use<'a, T, F>
+    where
+        F: FnOnce(&LogDir) -> Result<T, StorageError> + Send + 'static,
+    {
+        let (run, held): (&'a DirRun, _) = (self.run, self.run.clone());
+        let outcome = run.on(Lane::Admin, move || held.witness().heard(step(&held.dir)).ok());
+        async { outcome.await.ok().flatten() }
+    }
+}
+
+/// Opens a log. In a directory that has just passed its probe, a segment that cannot be read is
+/// that segment's damage rather than the directory's failure.
+fn recover(run: &DirRun, id: PartitionId, config: LogConfig) -> Result<Arc<Log>, StorageError> {
+    let mut suspects = run.suspects.clone().unwrap_or_default();
+    loop {
+        match run.dir.open_log(id, config, &suspects, now_ms()) {
+            Err(StorageError::Io(error))
+                if run.suspects.is_some()
+                    && (error.op, error.trouble()) == (Op::Read, Trouble::Disk)
+                    && suspects.insert(error.path.clone()) => {}
+            opened => return opened,
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The commands that run without a broker.
+
+mod dump;
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::bail;
+use larch_storage::disk::RealDisk;
+use larch_storage::inspect::{self, Problem};
+
+pub use dump::dump;
+
+use crate::{config, net};
+
+/// Loads a configuration as a start would, certificates included.
+pub fn check_config(file: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+    let loaded = config::load(Some(file), std::env::vars_os())?;
+    loaded.warnings.iter().for_each(|warning| eprintln!("larch-broker: {warning}"));
+    for tls in loaded.config.listeners.iter().filter_map(|listener| listener.tls.as_ref()) {
+        net::server_config(tls)?;
+    }
+    Ok(writeln!(out, "{} is valid", file.display())?)
+}
+
+/// Lists what is damaged in a log directory, and fails if anything is.
+pub fn verify(dir: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+    let report = inspect::verify(Arc::new(RealDisk), &std::path::absolute(dir)?)?;
+    if report.findings.is_empty() {
+        return Ok(writeln!(out, "{}: no damage in {} replicas", dir.display(), report.replicas)?);
+    }
+    // The exit code must tell of the damage even if nobody reads the list.
+    let _listed = report.findings.iter().try_for_each(|finding| writeln!(out, "{finding}"));
+    let ranges =
+        report.findings.iter().filter(|it| matches!(it.problem, Problem::Records(_))).count();
+    let files = report.findings.len() - ranges;
+    bail!("{} is damaged: ranges of records: {ranges}; other files: {files}", dir.display())
+}

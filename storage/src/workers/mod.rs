@@ -1,0 +1,125 @@
+//! The threads of one log directory, from the time it is opened until it goes offline.
+//!
+//! Invariant: whatever may wait for this directory's disk runs here, on a bounded number of
+//! threads, so a hung disk stalls only its own partitions. Every failure is told to the witness.
+
+mod pool;
+mod upkeep;
+mod watched;
+mod writes;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use upkeep::{Reserve, Room};
+pub use writes::{Append, AppendError};
+
+use crate::disk::Disk;
+use crate::health::{Failure, Witness};
+use pool::Pool;
+use watched::WatchedDisk;
+
+/// Which threads a job runs on. Each lane has its own, so that one kind cannot hold up another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// Appends and epoch changes: one thread, in order.
+    Write,
+    /// Cold reads and sends.
+    Read,
+    /// The re-read after an ambiguous failure.
+    Reread,
+    /// Opening, creating, trimming, copying and deleting logs.
+    Admin,
+}
+
+/// A directory's threads.
+#[derive(Debug)]
+pub struct Workers {
+    disk: WatchedDisk,
+    witness: Witness,
+    write: Pool,
+    read: Pool,
+    reread: Pool,
+    admin: Pool,
+    /// Runs one group of syncs at a time, spread over `sync_helpers`.
+    sync: Pool,
+    sync_helpers: Pool,
+    marks: Pool,
+    keeper: Pool,
+    writes: writes::Writes,
+    room: Room,
+}
+
+impl Workers {
+    /// Threads start when they are first needed. At most `queue_bytes_max` of batches may wait.
+    pub fn new(
+        disk: Arc<dyn Disk>,
+        witness: Witness,
+        reserve: Reserve,
+        queue_bytes_max: usize,
+    ) -> Arc<Workers> {
+        Arc::new(Workers {
+            disk: WatchedDisk::new(disk),
+            witness,
+            write: Pool::new("larch-write", 1),
+            read: Pool::new("larch-read", 8),
+            reread: Pool::new("larch-reread", 1),
+            admin: Pool::new("larch-admin", 8),
+            sync: Pool::new("larch-sync", 1),
+            sync_helpers: Pool::new("larch-sync", 15),
+            marks: Pool::new("larch-marks", 1),
+            keeper: Pool::new("larch-keeper", 1),
+            writes: writes::Writes::new(queue_bytes_max),
+            room: Room::new(reserve),
+        })
+    }
+
+    /// The disk, as jobs must reach it.
+    pub fn disk(&self) -> Arc<dyn Disk> {
+        Arc::new(self.disk.clone())
+    }
+
+    /// Where failures are told.
+    pub fn witness(&self) -> &Witness {
+        &self.witness
+    }
+
+    /// How much room the volume has.
+    pub fn room(&self) -> &Room {
+        &self.room
+    }
+
+    /// Queues a job. After [`Workers::stop`] it is dropped.
+    pub fn spawn(&self, lane: Lane, job: impl FnOnce() + Send + 'static) {
+        match lane {
+            Lane::Write => self.write.spawn(job),
+            Lane::Read => self.read.spawn(job),
+            Lane::Reread => self.reread.spawn(job),
+            Lane::Admin => self.admin.spawn(job),
+        }
+    }
+
+    /// Reports the directory as hung if one call has outlasted `limit`.
+    pub fn check_for_hang(&self, now: Instant, limit: Duration) {
+        let overdue = |call: &watched::Call| now.saturating_duration_since(call.began) > limit;
+        if let Some(call) = self.disk.oldest_call().filter(overdue) {
+            self.witness.failed(Failure::hung(call.op, &call.path, call.position, limit));
+        }
+    }
+
+    /// Drops the queued jobs, and lets no further call reach the disk.
+    pub fn stop(&self) {
+        self.disk.shut();
+        self.pools().iter().for_each(|pool| pool.stop());
+    }
+
+    /// Whether every job has ended and every call has returned.
+    pub fn is_quiet(&self) -> bool {
+        self.pools().iter().all(|pool| pool.is_idle()) && self.disk.is_quiet()
+    }
+
+    fn pools(&self) -> [&Pool; 8] {
+        let Workers { write, read, reread, admin, sync, sync_helpers, marks, keeper, .. } = self;
+        [write, read, reread, admin, sync, sync_helpers, marks, keeper]
+    }
+}

@@ -1,0 +1,148 @@
+//! What a directory does by the clock: marks, checkpoints, retention, and watching its room.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use larch_protocol::{Offset, now_ms};
+use parking_lot::Mutex;
+
+use super::Workers;
+use crate::LogDir;
+use crate::disk::Space;
+use crate::log::Log;
+
+/// How much of a volume appends leave free, for metadata, recovery and deleting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reserve {
+    /// 1 GiB or a twentieth of the volume, whichever is less.
+    #[default]
+    Default,
+    /// This many bytes.
+    Bytes(u64),
+}
+
+/// What is known of a volume's room.
+#[derive(Debug)]
+pub struct Room {
+    reserve: Reserve,
+    space: Mutex<Option<Space>>,
+    /// What may be written before the volume is asked again.
+    credit_bytes: AtomicU64,
+    full: AtomicBool,
+}
+
+impl Room {
+    pub(super) fn new(reserve: Reserve) -> Room {
+        Room { reserve, space: Mutex::default(), credit_bytes: 0.into(), full: false.into() }
+    }
+
+    /// The volume's size when it was last asked.
+    pub fn space(&self) -> Option<Space> {
+        *self.space.lock()
+    }
+
+    /// The room above the reserve when the volume was last asked.
+    pub fn spare_bytes(&self) -> u64 {
+        self.space().map_or(0, |space| space.free_bytes.saturating_sub(self.reserve_bytes(space)))
+    }
+
+    /// Refuses appends, or takes them again, and returns the old setting. This is the health
+    /// manager's to call.
+    pub fn set_full(&self, full: bool) -> bool {
+        self.full.swap(full, SeqCst)
+    }
+
+    fn reserve_bytes(&self, space: Space) -> u64 {
+        match self.reserve {
+            Reserve::Default => (space.total_bytes / 20).min(1 << 30),
+            Reserve::Bytes(bytes) => bytes,
+        }
+    }
+
+    /// Enough above the reserve that resuming does not end at the next batch.
+    fn is_ample(&self) -> bool {
+        let margin = |space| (self.reserve_bytes(space) / 8).min(16 << 20);
+        self.space().is_some_and(|space| self.spare_bytes() > margin(space))
+    }
+}
+
+impl Workers {
+    /// Starts whatever is due and not still running. Call it about twice a second. `expirable`
+    /// says how far retention may reach in a log, and `None` keeps retention away from it.
+    pub fn tick(
+        self: &Arc<Self>,
+        dir: &Arc<LogDir>,
+        expirable: impl Fn(&Log) -> Option<Offset> + Send + 'static,
+    ) {
+        if self.marks.is_idle() {
+            let (workers, dir) = (self.clone(), dir.clone());
+            self.marks.spawn(move || {
+                let _told = workers.witness.heard(dir.save_marks());
+                workers.watch_room(&dir);
+            });
+        }
+        if self.keeper.is_idle() {
+            let (workers, dir) = (self.clone(), dir.clone());
+            self.keeper.spawn(move || {
+                dir.logs().into_iter().for_each(|log| workers.keep(expirable(&log), log));
+            });
+        }
+    }
+
+    /// Syncs and checkpoints every log and saves the marks, so that the next start reads nothing
+    /// again. Blocks.
+    pub fn finish(self: &Arc<Self>, dir: &LogDir) {
+        let workers = self.clone();
+        self.sync_helpers.for_each(dir.logs(), move |log| {
+            let _told = workers.witness.heard(log.checkpoint(now_ms()));
+        });
+        let _told = self.witness.heard(dir.save_marks());
+    }
+
+    /// Whether `bytes` more may be written without eating into the reserve. Blocks when it has to
+    /// ask the volume, which it does more often as the room shrinks.
+    pub fn take_room(&self, dir: &LogDir, bytes: u64) -> bool {
+        let take = |credit: u64| credit.checked_sub(bytes);
+        !self.room.full.load(SeqCst)
+            && (self.room.credit_bytes.fetch_update(SeqCst, SeqCst, take).is_ok()
+                || self.measure(dir))
+    }
+
+    /// Asks the volume, and returns whether it has room above the reserve.
+    pub fn measure(&self, dir: &LogDir) -> bool {
+        let Ok(space) = self.witness.heard(dir.space()) else { return false };
+        *self.room.space.lock() = Some(space);
+        let spare_bytes = self.room.spare_bytes();
+        // Only a share, since other directories may be on the same volume.
+        self.room.credit_bytes.store(spare_bytes / 8, SeqCst);
+        if spare_bytes == 0 {
+            self.witness.reached_the_reserve();
+        }
+        spare_bytes > 0
+    }
+
+    fn watch_room(&self, dir: &LogDir) {
+        // A quota does not show in the volume's size, so a write has to prove the room.
+        if self.measure(dir)
+            && self.room.full.load(SeqCst)
+            && self.room.is_ample()
+            && self.witness.heard(crate::health::probe(&*self.disk(), dir.root())).is_ok()
+        {
+            self.witness.found_room();
+        }
+    }
+
+    fn keep(self: &Arc<Self>, expirable: Option<Offset>, log: Arc<Log>) {
+        if log.check_open().is_err() {
+            return;
+        }
+        if let Some(limit) = expirable {
+            let _told = self.witness.heard(log.apply_retention(limit, now_ms()));
+        }
+        let _told = self.witness.heard(log.checkpoint_if_due(now_ms()));
+        // A sync that found no descriptor for the folder has left its log dirty.
+        if log.config().sync_appends && log.is_dirty() {
+            self.sync_soon(log);
+        }
+    }
+}
