@@ -11,7 +11,7 @@ use std::time::Duration;
 use larch_protocol::{ClusterId, DirId, NodeId};
 use larch_storage::disk::Open;
 use larch_storage::files::{self, DirLock, Flaw, Format, Identity, Slots};
-use larch_storage::{IoError, Op, StorageError, Trouble};
+use larch_storage::{Op, StorageError, Trouble};
 
 use super::files::{Folder, LogWriter, draft_of};
 use super::format::*;
