@@ -137,13 +137,16 @@ fn a_frame_that_arrives_a_byte_at_a_time_is_served() {
 #[test]
 fn the_log_says_when_a_client_confuses_plaintext_and_tls() {
     let larch = Larch::start();
-    let confused = [(Transport::Tls, None), (Transport::Plain, Some(larch.ca()))];
-    for (listener, ca) in confused {
+    let confused = [
+        (Transport::Tls, None, "speaks plaintext"),
+        (Transport::Plain, Some(larch.ca()), "speaks TLS"),
+    ];
+    for (listener, ca, cause) in confused {
         let connection = Connection::open(&larch.address(listener), ca).unwrap();
         let line = assert_closed_with_one_line(&larch, "the mix-up", connection, |connection| {
             connection.try_call(&request::metadata(&[], false), 12).unwrap_err();
         });
-        assert!(line.contains("TLS") && line.contains("plaintext"), "{line}");
+        assert!(line.contains(cause), "{line}");
     }
 }
 

@@ -92,7 +92,7 @@ fn settings_that_cannot_work_together_are_refused() {
     let same_name = listener("twin", "127.0.0.1:1") + &listener("twin", "127.0.0.1:2");
     for (content, phrase) in [
         (&*listener("any", "0.0.0.0:1"), "advertise"),
-        (&same_name, "twin"),
+        (&same_name, "same name"),
         ("listeners = []", "listeners"),
         ("log_dirs = []", "log_dirs"),
         (r#"log_dirs = ["a", "a"]"#, "log_dirs"),

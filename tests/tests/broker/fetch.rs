@@ -99,15 +99,15 @@ fn a_reply_begins_with_the_whole_batch_that_holds_the_offset(broker: &dyn Broker
 }
 
 fn one_batch_comes_even_above_the_byte_limits(broker: &dyn Broker, topic: &str) {
-    let mut connection = filled(broker, topic, 3);
+    filled(broker, topic, 3);
     for (max_bytes, partition_max_bytes) in [(1, 1), (0, 0), (1, 1 << 20), (1 << 20, 1)] {
-        let counts = batch_counts(&mut connection, topic, max_bytes, partition_max_bytes);
+        let counts = batch_counts(&mut broker.connect(), topic, max_bytes, partition_max_bytes);
         assert_eq!(counts, [1, 0, 0], "limits of {max_bytes} and {partition_max_bytes}");
     }
     // The exception is for the first partition that has records, not for the first in the request.
     let mut fetch = request::fetch(topic, [(2, 4), (1, 0), (0, 0)]);
     fetch.max_bytes = 1;
-    let records = fetched(&connection.call(&fetch, 12));
+    let records = fetched(&broker.connect().call(&fetch, 12));
     assert_eq!(Vec::from_iter(records.iter().map(|bytes| headers_in(bytes).len())), [0, 1, 0]);
 }
 
@@ -220,6 +220,15 @@ fn a_record_in_any_partition_wakes_every_fetch_that_waits_for_it() {
             assert_eq!(records_in(&records[target as usize]).len(), 1);
         }
     }
+}
+
+/// Apache Kafka leaves this to the client, or to a fetch session.
+#[test]
+fn partitions_take_turns_when_a_connection_repeats_a_fetch_that_is_too_small() {
+    let larch = Larch::start();
+    let mut connection = filled(&larch, "t", 3);
+    let rounds = [(); 4].map(|()| batch_counts(&mut connection, "t", 1, 1));
+    assert_eq!(rounds, [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 0, 0]]);
 }
 
 #[test]

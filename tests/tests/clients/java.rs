@@ -156,7 +156,9 @@ fn dump_log_segments_reads_our_segments() {
     let files = Vec::from_iter(segments.iter().map(|path| path.to_str().unwrap())).join(",");
     let mut dump = java_tool("org.apache.kafka.tools.DumpLogSegments");
     let dump = dump.args(["--print-data-log", "--files", &files]).run().success();
-    assert_eq!(dump.stderr, "");
+    // The tool says this of any segment that starts after offset 0, Apache Kafka's own included.
+    let harmless = |line: &str| line.starts_with("Non-consecutive") || line.starts_with("  -1 is");
+    assert!(dump.stderr.lines().all(harmless), "{}", dump.stderr);
     let text = dump.text();
     assert!(!text.contains("invalid bytes"), "{text}");
     let starting = |start| Vec::from_iter(text.lines().filter(|line| line.starts_with(start)));
