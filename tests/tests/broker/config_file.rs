@@ -4,7 +4,7 @@ use std::fs;
 
 use larch_tests::locate::checkout;
 use larch_tests::raw::{Connection, batch, request};
-use larch_tests::{Broker, Larch, Output, Pki, Port, Run, Transport};
+use larch_tests::{Broker, Larch, Output, Pki, Port, Process, Run, Transport, wait_until};
 
 use crate::support::*;
 
@@ -153,4 +153,23 @@ fn an_unknown_variable_only_warns_and_a_bad_value_stops_the_start() {
     larch.reconfigure(|setup| setup.env("LARCH_TOPICS__PARTITIONS", "many"));
     larch.launch();
     larch.wait().exited(1).complains(&["LARCH_TOPICS__PARTITIONS", "many"]);
+}
+
+#[test]
+fn without_a_file_the_data_goes_in_the_working_directory_and_the_log_is_text() {
+    let dir = tempfile::tempdir().unwrap();
+    // The default ports may belong to a broker that is not this test's.
+    let [port, http] = [(); 2].map(|()| Port::reserve());
+    let mut command = larch_broker();
+    command.current_dir(dir.path()).env_remove("RUST_LOG").env("LARCH_HTTP__BIND", http.address());
+    command.env("LARCH_LISTENERS", format!(r#"[{{name="plain",bind="{}"}}]"#, port.address()));
+    let broker = Process::spawn(&mut command);
+    wait_until("the broker to be ready", || broker.stderr().contains("INFO ready"));
+
+    let mut connection = Connection::open(&port.address(), None).unwrap();
+    connection.create_topic("t", 1, &[]);
+    connection.produce("t", 0, batch(["a"])).unwrap();
+    let files = files_under(dir.path());
+    assert!(files.iter().any(|file| file.ends_with("t-0/00000000000000000000.log")), "{files:?}");
+    assert!(files.iter().all(|file| file.starts_with(dir.path().join("larch-data"))), "{files:?}");
 }
