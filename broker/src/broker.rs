@@ -12,6 +12,7 @@ use larch_protocol::{NodeId, ProducerId};
 use crate::config::Config;
 use crate::dirs::Dirs;
 use crate::metrics::Metrics;
+use crate::moves::Moves;
 use crate::net::Budget;
 use crate::replica::Replicas;
 
@@ -26,6 +27,7 @@ pub struct Broker {
     pub sender: Sender,
     pub dirs: Dirs,
     pub replicas: Replicas,
+    pub moves: Moves,
     pub budget: Arc<Budget>,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.

@@ -9,6 +9,7 @@ pub mod config;
 mod dirs;
 mod http;
 mod metrics;
+mod moves;
 mod net;
 pub mod node;
 mod replica;

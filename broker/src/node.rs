@@ -19,6 +19,7 @@ use crate::broker::{Broker, CONTROLLER_PATIENCE};
 use crate::config::{self, Config};
 use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
+use crate::moves::{self, Moves};
 use crate::net::{self, Budget, Listener};
 use crate::{http, replica};
 
@@ -36,6 +37,7 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
     };
     background.spawn(dirs::publish(broker.clone()));
     background.spawn(replica::follow_metadata(broker.clone()));
+    background.spawn(moves::run(broker.clone()));
     background.spawn(reload_on(hangups, file, broker.clone()));
 
     let outcome = tokio::select! {
@@ -89,6 +91,7 @@ async fn start(
         topic_defaults: config.topic_defaults(),
         budget: Budget::new(config.limits.buffer_memory.0 as usize),
         replicas: Default::default(),
+        moves: Moves::new(config.limits.move_rate.0),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
         config,

@@ -3,6 +3,7 @@
 //! Invariant: no input makes this crate panic or allocate without a bound. It opens no socket.
 #![warn(missing_docs)]
 
+pub mod admin;
 pub mod batch;
 pub mod compression;
 mod error_code;

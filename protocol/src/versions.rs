@@ -4,7 +4,8 @@
 
 use std::ops::RangeInclusive;
 
-use crate::wire::{self, ApiDescriptor};
+use crate::admin::LARCH_ADMIN_API_DESCRIPTOR;
+use crate::wire::{self, *};
 
 /// A decoded request can be ten times its frame, so only Produce may send a large one.
 const CONTROL_BYTES: usize = 8 << 20;
@@ -37,7 +38,7 @@ macro_rules! apis {
             }
 
             fn descriptor(self) -> &'static ApiDescriptor {
-                match self { $(Api::$name => &wire::$descriptor),* }
+                match self { $(Api::$name => &$descriptor),* }
             }
         }
     };
@@ -59,9 +60,12 @@ apis! {
     OffsetForLeaderEpoch = OFFSET_FOR_LEADER_EPOCH_API_DESCRIPTOR, 2..=4, CONTROL_BYTES;
     DescribeConfigs = DESCRIBE_CONFIGS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
     AlterConfigs = ALTER_CONFIGS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
+    AlterReplicaLogDirs = ALTER_REPLICA_LOG_DIRS_API_DESCRIPTOR, 1..=2, CONTROL_BYTES;
+    DescribeLogDirs = DESCRIBE_LOG_DIRS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
     CreatePartitions = CREATE_PARTITIONS_API_DESCRIPTOR, 0..=3, CONTROL_BYTES;
     IncrementalAlterConfigs = INCREMENTAL_ALTER_CONFIGS_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
     DescribeCluster = DESCRIBE_CLUSTER_API_DESCRIPTOR, 0..=2, SMALL_BYTES;
+    LarchAdmin = LARCH_ADMIN_API_DESCRIPTOR, 0..=0, SMALL_BYTES;
 }
 
 impl Api {

@@ -137,7 +137,7 @@ pub enum StorageError {
     )]
     Locked { path: PathBuf },
     #[error(
-        "{} belongs to {found}, not to {expected}; correct the path in the configuration, \
+        "{} belongs to {found}, not to {expected}; correct the configuration, \
          or empty the directory if its data is not wanted",
         path.display()
     )]

@@ -13,5 +13,5 @@ pub mod inspect;
 pub mod log;
 pub mod workers;
 
-pub use dir::LogDir;
+pub use dir::{Arrival, LogDir};
 pub use error::*;

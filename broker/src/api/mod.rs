@@ -2,6 +2,7 @@
 
 mod cluster;
 mod configs;
+mod dirs;
 mod fetch;
 mod lookup;
 mod metadata;
@@ -95,9 +96,12 @@ pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
         Api::OffsetForLeaderEpoch => answer(client, frame, offsets::for_leader_epoch),
         Api::DescribeConfigs => answer(client, frame, configs::describe),
         Api::AlterConfigs => answer(client, frame, configs::replace),
+        Api::AlterReplicaLogDirs => answer(client, frame, dirs::alter),
+        Api::DescribeLogDirs => answer(client, frame, dirs::describe),
         Api::CreatePartitions => answer(client, frame, topics::create_partitions),
         Api::IncrementalAlterConfigs => answer(client, frame, configs::edit),
         Api::DescribeCluster => answer(client, frame, cluster::describe),
+        Api::LarchAdmin => answer(client, frame, dirs::admin),
     }
 }
 

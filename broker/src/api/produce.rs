@@ -13,12 +13,11 @@ use larch_protocol::wire::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse,
 };
 use larch_protocol::{ErrorCode, message, now_ms};
-use larch_storage::log::Appended;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Answer, Client, Reply, encode};
 use crate::broker::Broker;
-use crate::replica::{self, Refusal, Replica};
+use crate::replica::{self, Refusal, Replica, Written};
 
 const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
@@ -88,19 +87,19 @@ fn admit(
     Ok((replica, batch))
 }
 
-type Written = Result<(Arc<Replica>, Appended), Refusal>;
-
 async fn acknowledged(
     written: Result<impl Future<Output = Written>, Refusal>,
     acks: i16,
     deadline: Instant,
 ) -> Written {
-    let (replica, appended) = written?.await?;
-    if acks == ACKS_ALL {
-        let committed = timeout_at(deadline, replica.committed(appended.end)).await;
-        committed.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)??;
-    }
-    Ok((replica, appended))
+    let wait = async {
+        let (replica, appended) = written?.await?;
+        if acks == ACKS_ALL {
+            replica.committed(appended.end).await?;
+        }
+        Ok((replica, appended))
+    };
+    timeout_at(deadline, wait).await.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)?
 }
 
 fn respond(index: i32, outcome: Written, version: i16) -> PartitionProduceResponse {

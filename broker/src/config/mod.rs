@@ -130,11 +130,18 @@ pub struct Limits {
     request_bytes: Option<Size>,
     pub buffer_memory: Size,
     pub connections: u32,
+    /// Per second.
+    pub move_rate: Size,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Limits { request_bytes: None, buffer_memory: Size(256 << 20), connections: 10_000 }
+        Limits {
+            request_bytes: None,
+            buffer_memory: Size(256 << 20),
+            connections: 10_000,
+            move_rate: Size(100 << 20),
+        }
     }
 }
 

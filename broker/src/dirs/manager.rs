@@ -3,17 +3,18 @@
 //! Invariant: it never waits for a disk or the controller. Its mailbox is bounded by the witnesses'
 //! slots, and evidence from an earlier run of a directory is dropped.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use larch_controller::Controller;
-use larch_protocol::DirId;
+use larch_protocol::{DirId, PartitionId};
 use larch_storage::health::{Effect, Evidence, Failure, Health, Input, Slot, State, Witness};
-use larch_storage::log::{Region, RegionError};
+use larch_storage::log::{Mark, Region, RegionError};
 use larch_storage::workers::Lane;
 use larch_storage::{LogDir, StorageError};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::MissedTickBehavior;
 
 use super::open::{Opening, Survey, Surveyed, is_a_mistake};
@@ -28,6 +29,18 @@ pub(super) enum Message {
     Heard(RunId, Evidence, Slot),
     Opened(RunId, Box<Result<LogDir, StorageError>>),
     Reload(Vec<PathBuf>),
+    Order(PathBuf, Order, oneshot::Sender<()>),
+}
+
+/// An operator's word on one directory.
+pub(super) enum Order {
+    /// With `new`, the next attempt may give an empty path an identity.
+    Online {
+        new: bool,
+    },
+    Offline,
+    Drain,
+    Forget,
 }
 
 struct Manager {
@@ -49,6 +62,10 @@ struct Entry {
     /// Whether the latest run began with a probe.
     revived: bool,
     run: Option<Arc<DirRun>>,
+    /// Whether an operator has said that its next disk is a new one.
+    replacing: bool,
+    /// How far its logs had been synced when it went offline.
+    marks: BTreeMap<PartitionId, Mark>,
 }
 
 /// Opens the surveyed directories, and returns when each is open or offline.
@@ -87,8 +104,41 @@ impl Manager {
         }
         for (at, surveyed) in survey.0.into_iter().enumerate() {
             match surveyed.found {
+                _ if self.apply_flags(at) => {}
                 Ok(_) => self.open(at, false),
                 Err(failure) => self.feed(at, Input::Heard(Evidence::Failed(failure)), None),
+            }
+        }
+    }
+
+    /// Applies what an operator said in an earlier run. Returns whether it is held offline.
+    fn apply_flags(&mut self, at: usize) -> bool {
+        let image = self.controller.image();
+        let known = image.broker(self.setup.config.node_id).zip(self.entries[at].id);
+        let Some(dir) = known.and_then(|(broker, id)| broker.dir(id)) else { return false };
+        self.feed(at, Input::Drain(dir.draining), None);
+        if dir.held_offline {
+            self.feed(at, Input::Hold, None);
+        }
+        dir.held_offline
+    }
+
+    fn obey(&mut self, at: usize, order: Order) {
+        let entry = &mut self.entries[at];
+        match order {
+            Order::Online { new } => {
+                entry.replacing = new && !entry.health.is_opening();
+                self.feed(at, Input::Drain(false), None);
+                self.feed(at, Input::Revive, None);
+                self.tick();
+            }
+            Order::Drain => self.feed(at, Input::Drain(true), None),
+            Order::Offline | Order::Forget => {
+                tracing::info!(dir = %entry.path.display(), "an operator takes the directory offline");
+                self.feed(at, Input::Hold, None);
+                if matches!(order, Order::Forget) {
+                    self.entries.remove(at);
+                }
             }
         }
     }
@@ -101,7 +151,17 @@ impl Manager {
     fn add(&mut self, path: PathBuf, id: Option<DirId>) -> &mut Entry {
         let health = Health::new(self.setup.config.health.revive_after.0);
         let (threads, run) = (None, None);
-        self.entries.push(Entry { path, id, health, run_id: 0, threads, revived: false, run });
+        self.entries.push(Entry {
+            path,
+            id,
+            health,
+            run_id: 0,
+            threads,
+            revived: false,
+            run,
+            replacing: false,
+            marks: BTreeMap::new(),
+        });
         self.entries.last_mut().expect("it was just pushed")
     }
 
@@ -126,6 +186,11 @@ impl Manager {
                 self.opened(self.current(run)?, *outcome);
             }
             Some(Message::Reload(paths)) => self.reload(paths),
+            Some(Message::Order(path, order, done)) => {
+                self.obey(self.entries.iter().position(|entry| entry.path == path)?, order);
+                self.show();
+                let _or_it_left = done.send(());
+            }
         }
         self.show();
         mistake
@@ -156,7 +221,10 @@ impl Manager {
             if self.entries.iter().all(|entry| entry.path != path) {
                 let id = self.known_at(&path);
                 self.add(path, id);
-                self.open(self.entries.len() - 1, false);
+                let at = self.entries.len() - 1;
+                if !self.apply_flags(at) {
+                    self.open(at, false);
+                }
             }
         }
     }
@@ -174,7 +242,8 @@ impl Manager {
         let opening = Opening {
             path: entry.path.clone(),
             ours: self.controller.identity(),
-            may_format: entry.id.is_none(),
+            may_format: entry.id.is_none() || entry.replacing,
+            marks: entry.marks.clone().into_iter().collect(),
             known: known.map(|dir| dir.id).collect(),
             in_use: others
                 .filter(|it| it.health.is_opening() || it.run.is_some())
@@ -191,6 +260,7 @@ impl Manager {
         });
         let entry = &mut self.entries[at];
         (entry.run_id, entry.threads, entry.revived) = (run_id, Some(threads), revived);
+        entry.replacing = false;
     }
 
     fn opened(&mut self, at: usize, outcome: Result<LogDir, StorageError>) {
@@ -221,7 +291,12 @@ impl Manager {
                 Effect::Open => self.open(at, true),
                 Effect::Stop => {
                     entry.threads.as_ref().inspect(|threads| threads.stop());
-                    entry.run.take().inspect(|run| run.dir.close());
+                    if let Some(run) = entry.run.take() {
+                        run.dir.close();
+                        entry.marks.retain(|&id, _| run.dir.holds(id));
+                        let logs = run.dir.logs().into_iter();
+                        entry.marks.extend(logs.map(|log| (log.name().id, log.durable_mark())));
+                    }
                 }
                 Effect::Announce(Failure { cause, reason, .. }) => {
                     self.setup.metrics.count_failure(&entry.path, cause);
@@ -275,7 +350,7 @@ impl Manager {
             state: entry.health.state(),
             reason: entry.health.reason().map(str::to_owned),
             full: entry.health.is_full(),
-            opening: entry.health.is_opening(),
+            opening: entry.health.is_coming_back(),
             run: entry.run.clone().filter(|_| entry.health.state() != State::Offline),
         };
         let now: Arc<[DirStatus]> = self.entries.iter().map(status).collect();

@@ -2,10 +2,11 @@
 
 mod manager;
 mod open;
+pub mod operator;
 mod publish;
 mod run;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -14,8 +15,8 @@ use larch_protocol::DirId;
 use larch_storage::disk::{Disk, Space};
 use larch_storage::health::{State, Witness};
 use larch_storage::log::{CacheLimits, Log};
-use larch_storage::workers::{Lane, Reserve, Workers};
-use tokio::sync::{mpsc, watch};
+use larch_storage::workers::{Reserve, Workers};
+use tokio::sync::{mpsc, oneshot, watch};
 
 pub use manager::start;
 pub use open::survey;
@@ -25,7 +26,7 @@ pub use run::{DirRun, Offline, Threads};
 use crate::broker::Broker;
 use crate::config::Config;
 use crate::metrics::Metrics;
-use manager::Message;
+use manager::{Message, Order};
 
 /// What directories are made from.
 pub struct Setup {
@@ -63,7 +64,7 @@ pub struct DirStatus {
     pub reason: Option<String>,
     /// Whether it refuses writes, draining or not.
     pub full: bool,
-    /// Whether an attempt to open it is under way.
+    /// Whether it is being opened, or will be as soon as its earlier calls have returned.
     pub opening: bool,
     /// `Some` unless it is offline.
     pub run: Option<Arc<DirRun>>,
@@ -106,7 +107,7 @@ impl Dirs {
         let (mut all, image) = (self.all().to_vec(), broker.image());
         for dir in image.broker(broker.node()).iter().flat_map(|it| &it.dirs) {
             if let DirState::Offline { reason } = &dir.state
-                && all.iter().all(|it| it.id != Some(dir.id) && it.path != *dir.path)
+                && all.iter().all(|it| it.id != Some(dir.id))
             {
                 let (path, id, reason) =
                     (dir.path.clone().into(), Some(dir.id), Some(reason.clone()));
@@ -139,14 +140,16 @@ impl Dirs {
         self.tell(Message::Reload(paths));
     }
 
-    /// Writes what is queued, syncs it and saves the checkpoints. A directory that hangs goes
-    /// offline as at any other time, so this is bounded.
+    /// Finishes every open directory, before the broker stops.
     pub async fn finish(&self) {
-        let finish = async |run: Arc<DirRun>| {
-            let (workers, dir) = (run.threads.workers.clone(), run.dir.clone());
-            run.on(Lane::Write, move || workers.finish(&dir)).await
-        };
-        join_all(self.all().iter().filter_map(|dir| dir.run.clone()).map(finish)).await;
+        join_all(self.all().iter().filter_map(|dir| dir.run.as_deref()).map(DirRun::finish)).await;
+    }
+
+    /// Returns once the directory's status shows the order.
+    async fn order(&self, path: &Path, order: Order) {
+        let (done, shown) = oneshot::channel();
+        self.tell(Message::Order(path.to_owned(), order, done));
+        let _or_stopping = shown.await;
     }
 
     fn tell(&self, message: Message) {

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use larch_protocol::DirId;
+use larch_protocol::{DirId, PartitionId};
 use larch_storage::disk::Disk;
 use larch_storage::files::{DirLock, Identity, ballast, create_folders};
 use larch_storage::health::{self, Failure, Witness};
-use larch_storage::log::CacheLimits;
+use larch_storage::log::{CacheLimits, Mark};
 use larch_storage::workers::Lane;
 use larch_storage::{LogDir, StorageError, Trouble};
 
@@ -76,6 +76,8 @@ pub(super) struct Opening {
     pub in_use: BTreeSet<DirId>,
     /// `Some` after a failure: the files whose reads failed.
     pub suspects: Option<BTreeSet<PathBuf>>,
+    /// How far its logs had been synced when it went offline.
+    pub marks: Vec<(PartitionId, Mark)>,
     pub limits: CacheLimits,
 }
 
@@ -115,6 +117,7 @@ impl Opening {
             }
             opened => opened?,
         };
+        dir.offer_marks(&self.marks);
         if !self.known.contains(&identity.dir) {
             for replica in dir.replicas() {
                 dir.set_aside(replica.id, "the metadata does not know its directory")?;

@@ -82,6 +82,13 @@ impl DirRun {
         self.threads.workers.witness()
     }
 
+    /// Writes what is queued, syncs it and saves the checkpoints. A directory that hangs goes
+    /// offline as at any other time, so this is bounded.
+    pub async fn finish(&self) {
+        let (workers, dir) = (self.threads.workers.clone(), self.dir.clone());
+        let _or_offline = self.on(Lane::Write, move || workers.finish(&dir)).await;
+    }
+
     /// See [`Threads::on`].
     pub fn on<T: Send + 'static>(
         &self,

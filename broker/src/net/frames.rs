@@ -2,12 +2,14 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use larch_protocol::frame::{LENGTH_BYTES, RequestHead};
 use larch_protocol::tls::looks_like_tls;
 use larch_protocol::versions::Api;
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
+use tokio::time::timeout;
 
 use super::Ending;
 use super::budget::{Budget, Charge};
@@ -16,6 +18,9 @@ use super::budget::{Budget, Charge};
 const OVERHEAD_BYTES: usize = 1024;
 /// How much larger than its frame a decoded request can be, with its reply. Records do not grow.
 const GROWTH: usize = 10;
+
+/// A client that vanishes in the middle of a frame keeps its share of the budget this long.
+const STALL_LIMIT: Duration = Duration::from_secs(30);
 
 /// A request that has been read.
 pub struct Frame {
@@ -60,7 +65,10 @@ impl<R: AsyncRead + Unpin> Frames<R> {
         bytes.put_slice(&start);
         while bytes.len() < length {
             let missing = length - bytes.len();
-            if self.from.read_buf(&mut (&mut bytes).limit(missing)).await.map_err(cut_short)? == 0 {
+            let mut room = (&mut bytes).limit(missing);
+            let read = timeout(STALL_LIMIT, self.from.read_buf(&mut room)).await;
+            let stalled = |_| Ending::Refused("it stalled in the middle of a frame".into());
+            if read.map_err(stalled)?.map_err(cut_short)? == 0 {
                 return Err(cut_short(io::ErrorKind::UnexpectedEof.into()));
             }
         }

@@ -4,19 +4,20 @@
 //! With one replica that is its durable end under `fsync`, and its written end under `page-cache`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use larch_controller::Partition;
 use larch_controller::topic_config::{Durability, TopicSettings};
-use larch_protocol::batch::{Admitted, BatchError};
+use larch_protocol::batch::BatchError;
 use larch_protocol::{ErrorCode, LeaderEpoch, Offset, now_ms};
-use larch_storage::log::{Appended, Log, LogConfig, LogError, SequenceError};
-use larch_storage::workers::{Append, AppendError, Lane};
-use parking_lot::RwLock;
+use larch_storage::log::{Log, LogConfig, LogError, SequenceError};
+use larch_storage::workers::Lane;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
-use tokio::sync::{Notify, oneshot};
 
+use super::route::Route;
 use crate::dirs::{DirRun, Offline};
 
 /// Why a request on one partition failed, as its client is told.
@@ -58,6 +59,9 @@ pub struct Replica {
     epoch: RwLock<Option<LeaderEpoch>>,
     /// Told when the high watermark moves or the log stops.
     changed: Arc<Notify>,
+    /// Whether it has been said that its log is ahead of the metadata.
+    outrun: AtomicBool,
+    pub(super) route: Mutex<Route>,
 }
 
 pub(super) fn log_config(settings: &TopicSettings) -> LogConfig {
@@ -92,7 +96,15 @@ impl Replica {
                 attention.notify_one();
             }
         });
-        Arc::new(Replica { log, dir, settings: settings.into(), epoch: None.into(), changed })
+        Arc::new(Replica {
+            log,
+            dir,
+            settings: settings.into(),
+            epoch: None.into(),
+            changed,
+            outrun: false.into(),
+            route: Route::Direct.into(),
+        })
     }
 
     pub fn settings(&self) -> TopicSettings {
@@ -119,6 +131,12 @@ impl Replica {
     pub(super) async fn lead(&self, epoch: LeaderEpoch) -> Result<(), Refusal> {
         let log = self.log.clone();
         let begun = self.dir.on(Lane::Write, move || log.begin_epoch(epoch)).await?;
+        if matches!(begun, Err(LogError::Fenced(_))) && !self.outrun.swap(true, SeqCst) {
+            let replica = self.log.name();
+            tracing::error!(
+                "{replica} holds a newer leader epoch than the metadata, and cannot lead"
+            );
+        }
         begun.map_err(|error| self.refusal(error))?;
         *self.epoch.write() = Some(epoch);
         Ok(())
@@ -131,24 +149,6 @@ impl Replica {
     /// Resolves at the first change after this call, even if it is polled later.
     pub fn changed(&self) -> OwnedNotified {
         self.changed.clone().notified_owned()
-    }
-
-    /// Queues a batch now. The future resolves once it is written, and gives where.
-    pub fn append(
-        self: Arc<Self>,
-        batch: Admitted,
-    ) -> impl Future<Output = Result<(Arc<Replica>, Appended), Refusal>> {
-        let (done, written) = oneshot::channel();
-        let append =
-            Append { log: self.log.clone(), batch, epoch: self.epoch().unwrap_or_default() };
-        self.dir.threads.workers.append(&self.dir.dir, append, |outcome| drop(done.send(outcome)));
-        async move {
-            match self.dir.threads.outcome(written).await? {
-                Ok(appended) => Ok((self, appended)),
-                Err(AppendError::Log(error)) => Err(self.refusal(error)),
-                Err(other) => Err(Refusal::new(ErrorCode::KAFKA_STORAGE_ERROR, other)),
-            }
-        }
     }
 
     /// Waits until the high watermark has reached `end`.
@@ -170,11 +170,13 @@ impl Replica {
         self.dir.on(Lane::Admin, trim).await?.map_err(|error| self.refusal(error))
     }
 
-    fn refusal(&self, error: LogError) -> Refusal {
+    pub(super) fn refusal(&self, error: LogError) -> Refusal {
         let code = match &error {
             LogError::Storage(_) | LogError::Failed(_) => ErrorCode::KAFKA_STORAGE_ERROR,
             LogError::Closed if self.dir.threads.is_stopped() => ErrorCode::KAFKA_STORAGE_ERROR,
-            LogError::Closed | LogError::Fenced(_) => ErrorCode::NOT_LEADER_OR_FOLLOWER,
+            LogError::Closed | LogError::Frozen | LogError::Fenced(_) => {
+                ErrorCode::NOT_LEADER_OR_FOLLOWER
+            }
             LogError::Sequence(SequenceError::StaleEpoch { .. }) => {
                 ErrorCode::INVALID_PRODUCER_EPOCH
             }

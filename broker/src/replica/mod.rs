@@ -5,8 +5,9 @@
 
 mod follow;
 mod leader;
-mod place;
+pub mod place;
 mod reconcile;
+mod route;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,8 +20,10 @@ use tokio::sync::watch;
 
 pub use follow::follow_metadata;
 pub use leader::{Refusal, Replica};
+pub use route::Written;
 
 use crate::broker::Broker;
+use crate::dirs::DirRun;
 
 #[derive(Default)]
 pub struct Replicas {
@@ -67,7 +70,23 @@ pub fn is_lost(broker: &Broker, id: PartitionId, partition: &Partition) -> bool 
     match partition.replica(broker.node()).map(|replica| replica.dir) {
         None => false,
         Some(None) => broker.dirs.all().iter().all(|dir| dir.run.is_none()),
-        Some(Some(dir)) => broker.dirs.run(dir).is_none_or(|run| !run.dir.holds(id)),
+        Some(Some(dir)) => broker.dirs.run(dir).is_none_or(|run| !run.dir.expects(id)),
+    }
+}
+
+/// After a move's commit, waits until `target` has taken over from `source`, or cannot.
+pub async fn handed_over(broker: &Broker, source: &Replica, target: &DirRun) {
+    let (mut progress, id) = (broker.replicas.progress.subscribe(), source.log.name().id);
+    let is_wanted = || {
+        let image = broker.image();
+        let replica = image.partition(id).and_then(|it| it.replica(broker.node()));
+        replica.is_some_and(|it| it.dir == Some(target.id()))
+    };
+    while source.is_paused() && is_wanted() {
+        tokio::select! {
+            _ = progress.changed() => {}
+            () = target.threads.stopped() => return,
+        }
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) struct Homes(HashMap<PartitionId, DirId>);
 
 /// A directory that could take a replica.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Candidate {
+pub struct Candidate {
     pub id: DirId,
     pub state: State,
     pub spare_bytes: u64,
@@ -23,7 +23,7 @@ pub(super) struct Candidate {
 }
 
 /// The directories that serve and that the metadata knows.
-pub(super) fn candidates(image: &Image, node: NodeId, dirs: &[DirStatus]) -> Vec<Candidate> {
+pub fn candidates(image: &Image, node: NodeId, dirs: &[DirStatus]) -> Vec<Candidate> {
     let candidate = |status: &DirStatus| {
         let run = status.run.as_ref()?;
         image.broker(node)?.dir(run.id()).filter(|known| !known.is_offline())?;
@@ -36,11 +36,13 @@ pub(super) fn candidates(image: &Image, node: NodeId, dirs: &[DirStatus]) -> Vec
 
 /// The healthy directory that would have the most room for each of its replicas. A full or
 /// draining one serves only where there is no other.
-pub(super) fn best(candidates: &mut [Candidate]) -> Option<&mut Candidate> {
+pub fn best<'a>(
+    candidates: impl DoubleEndedIterator<Item = &'a mut Candidate>,
+) -> Option<&'a mut Candidate> {
     let rank = |it: &&mut Candidate| {
         (it.state == State::Online, it.spare_bytes / (it.replicas as u64 + 1), !it.replicas)
     };
-    candidates.iter_mut().rev().max_by_key(rank)
+    candidates.rev().max_by_key(rank)
 }
 
 impl Homes {
@@ -63,7 +65,7 @@ impl Homes {
         }
         for &id in unplaced {
             if !homes.contains_key(&id)
-                && let Some(home) = best(&mut candidates)
+                && let Some(home) = best(candidates.iter_mut())
             {
                 home.replicas += 1;
                 homes.insert(id, home.id);

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
-use larch_controller::{Image, Partition, RaiseLeaderEpochs, RecordReplicaDirs, Topic};
+use larch_controller::{Image, MoveId, Partition, RaiseLeaderEpochs, RecordReplicaDirs, Topic};
 use larch_protocol::{PartitionId, now_ms};
 use larch_storage::log::{Log, LogConfig, ReplicaName};
 use larch_storage::workers::Lane;
-use larch_storage::{LogDir, Op, StorageError, Trouble};
+use larch_storage::{Arrival, LogDir, Op, StorageError, Trouble};
 
 use super::leader::log_config;
 use super::{Replica, place};
@@ -47,6 +47,8 @@ impl<'a> Reconciler<'a> {
     /// Returns whether it is done, or should be run again shortly.
     pub(super) async fn pass(&mut self) -> bool {
         self.finished = true;
+        // Listed first, so that the image knows of every move that made one of them.
+        let arrivals = self.run.dir.arrivals();
         let (image, node) = (self.broker.image(), self.broker.node());
         let (mut here, mut unplaced) = (Vec::new(), Vec::new());
         for topic in image.topics() {
@@ -62,6 +64,8 @@ impl<'a> Reconciler<'a> {
         }
         // Removing comes first: it frees room, and the name of a topic that was made again.
         self.remove(&image).await;
+        let arriving = self.receive(&image, arrivals).await;
+        here.retain(|it| !arriving.contains(&it.id));
         self.open(&here).await;
         self.lead(&here).await;
         self.create(&image, &unplaced).await;
@@ -97,16 +101,48 @@ impl<'a> Reconciler<'a> {
         self.open.retain(|&id, _| self.run.dir.holds(id));
     }
 
+    /// Promotes the copies whose moves were committed, and discards those whose moves never will
+    /// be. Returns the partitions whose copy could not be promoted yet.
+    async fn receive(
+        &mut self,
+        image: &Image,
+        arrivals: Vec<(Arrival, bool)>,
+    ) -> HashSet<PartitionId> {
+        let mut waiting = HashSet::new();
+        for (arrival @ Arrival { id, move_id }, busy) in arrivals {
+            let replica = image.partition(id).and_then(|it| it.replica(self.broker.node()));
+            let committed = replica.is_some_and(|it| it.moved_by == Some(MoveId(move_id)));
+            let pending = replica.and_then(|it| it.moving).is_some_and(|it| it.id.0 == move_id);
+            let settle = move |dir: &LogDir| match committed {
+                true => dir.promote(arrival),
+                false => dir.discard(arrival),
+            };
+            if committed {
+                self.open.remove(&id);
+            }
+            if (committed || !pending) && (busy || self.step(settle).await.is_none()) {
+                self.finished = false;
+                waiting.extend(committed.then_some(id));
+            }
+        }
+        waiting
+    }
+
     /// Opens what is not open, and recovers what has failed closed.
     async fn open(&mut self, wanted: &[Wanted<'_>]) {
         let mut steps = Vec::new();
         for &it in wanted {
             match self.open.get(&it.id) {
                 Some(replica) if replica.log.check_open().is_ok() => replica.configure(it.settings),
+                // The image is out of date, and the next pass will remove it.
+                Some(replica) if replica.has_moved() || replica.is_paused() => {
+                    self.finished = false
+                }
                 _ if self.run.dir.holds(it.id) => {
                     let (run, id, config) = (self.run.clone(), it.id, log_config(&it.settings));
                     steps.push((it, self.step(move |_| recover(&run, id, config))));
                 }
+                _ if self.run.dir.expects(it.id) => self.finished = false,
                 _ if self.missing.insert(it.id) => tracing::error!(
                     "{}-{} is missing from {}, and stays offline rather than start empty; \
                      restore its folder and restart, or delete the topic",
@@ -129,7 +165,10 @@ impl<'a> Reconciler<'a> {
             if partition.leader != Some(broker.node()) || replica.epoch() == Some(epoch) {
                 continue;
             }
-            if broker.replicas.get(id).is_some_and(|before| before.epoch() >= Some(epoch)) {
+            // A move hands its epoch over with the whole log. Any other new log needs a new one.
+            let before = broker.replicas.get(id);
+            let moving_in = before.clone().filter(|it| it.is_paused() && it.dir.id() != run.id());
+            if moving_in.is_none() && before.is_some_and(|it| it.epoch() >= Some(epoch)) {
                 spent.push(id);
                 continue;
             }
@@ -137,7 +176,10 @@ impl<'a> Reconciler<'a> {
                 replica.lead(epoch).await.ok()?;
                 let (mut served, image) = (broker.replicas.served.write(), broker.image());
                 let current = image.partition(id)?.replica(broker.node())?.dir == Some(run.id());
-                current.then(|| served.insert(id, replica.clone()))
+                current.then(|| {
+                    moving_in.inspect(|source| source.hand_over(replica));
+                    served.insert(id, replica.clone());
+                })
             });
         }
         self.finished &= join_all(steps).await.iter().all(Option::is_some);

@@ -115,6 +115,9 @@ fn decoder_for(api: Api) -> fn(i16, &[Edit], Index, &[u8]) {
         Api::CreatePartitions => decode::<CreatePartitionsRequest>,
         Api::IncrementalAlterConfigs => decode::<IncrementalAlterConfigsRequest>,
         Api::DescribeCluster => decode::<DescribeClusterRequest>,
+        Api::AlterReplicaLogDirs => decode::<AlterReplicaLogDirsRequest>,
+        Api::DescribeLogDirs => decode::<DescribeLogDirsRequest>,
+        Api::LarchAdmin => decode::<larch_protocol::admin::LarchAdminRequest>,
     }
 }
 

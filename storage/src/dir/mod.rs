@@ -4,12 +4,13 @@
 //! replica has at most one open log. Every method blocks on the disk unless it says otherwise.
 
 pub(crate) mod marks;
+mod moves;
 pub(crate) mod names;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use larch_protocol::PartitionId;
 use parking_lot::Mutex;
@@ -17,9 +18,10 @@ use parking_lot::Mutex;
 use crate::disk::{Disk, Open, Space};
 use crate::files::{self, DirLock, Identity, Slots, remove_tree, sync_folder};
 use crate::log::location::{Location, SEGMENT, parse_segment_file};
-use crate::log::{CacheLimits, Caches, Hints, Log, LogConfig, Manifest, ReplicaName};
+use crate::log::{CacheLimits, Caches, Hints, Log, LogConfig, Manifest, Mark, ReplicaName};
 use crate::{IoError, Op, StorageError};
 use marks::Marks;
+pub use moves::Arrival;
 use names::Folder;
 
 /// An open log directory.
@@ -34,6 +36,8 @@ pub struct LogDir {
     marks: Mutex<Marks>,
     /// Never held across I/O.
     replicas: Mutex<BTreeMap<PartitionId, Held>>,
+    /// The staging folders, each with whoever writes to it.
+    arrivals: Mutex<BTreeMap<Arrival, Weak<Location>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -58,7 +62,13 @@ impl LogDir {
             return Err(StorageError::Foreign { path: root.to_owned(), found, expected });
         }
         identity.keep(&*disk, root)?;
-        let replicas = find_replicas(&*disk, root)?;
+        let folders = names::list(&*disk, root)?;
+        let arrivals = folders.iter().filter_map(|(_, kind)| match kind {
+            Folder::Staging(arrival) => Some((*arrival, Weak::new())),
+            _ => None,
+        });
+        let arrivals = Mutex::new(arrivals.collect());
+        let replicas = find_replicas(&*disk, root, folders)?;
         // The last process may have died between creating or removing a folder and syncing that.
         sync_folder(&*disk, root)?;
         let mut marks = Marks::load(&*disk, root, !replicas.is_empty())?;
@@ -71,6 +81,7 @@ impl LogDir {
             lock: Mutex::new(Some(lock)),
             marks: Mutex::new(marks),
             replicas: Mutex::new(replicas),
+            arrivals,
         })
     }
 
@@ -86,9 +97,7 @@ impl LogDir {
         match create() {
             // An earlier try ran out of room or descriptors half way.
             Err(error) if error.cause.kind() == std::io::ErrorKind::AlreadyExists => {
-                if self.replicas.lock().values().any(|held| held.folder == folder) {
-                    return Err(error.into());
-                }
+                self.check_name_is_free(&folder, Op::Create)?;
                 clear_away(&*self.disk, &self.root, &folder)?;
                 create()?;
             }
@@ -152,7 +161,20 @@ impl LogDir {
         for log in self.logs() {
             marks.offer(log.name().id, log.durable_mark());
         }
-        marks.save(&*self.disk, &self.root)
+        // A saved file would say that a log without a mark has synced nothing, and so let its rot be
+        // cut as a torn tail.
+        let unopened = || self.replicas.lock().keys().any(|&id| marks.get(id).is_none());
+        if marks.lost && unopened() { Ok(()) } else { marks.save(&*self.disk, &self.root) }
+    }
+
+    /// Takes the marks that this directory's logs had reached before it went offline, when nothing
+    /// could be saved.
+    pub fn offer_marks(&self, reached: &[(PartitionId, Mark)]) {
+        let mut marks = self.marks.lock();
+        reached
+            .iter()
+            .filter(|(id, _)| self.holds(*id))
+            .for_each(|&(id, mark)| marks.offer(id, mark));
     }
 
     /// The size of its volume.
@@ -164,6 +186,14 @@ impl LogDir {
     pub fn set_ballast(&self, wanted: bool) -> Result<(), IoError> {
         let change = if wanted { files::ballast::ensure } else { files::ballast::release };
         change(&*self.disk, &self.root).map(drop)
+    }
+
+    /// Refuses the folder of another replica.
+    fn check_name_is_free(&self, folder: &Path, op: Op) -> Result<(), IoError> {
+        match self.replicas.lock().values().any(|held| held.folder == folder) {
+            true => Err(op.on(folder)(std::io::ErrorKind::AlreadyExists.into())),
+            false => Ok(()),
+        }
     }
 
     fn give_up(
@@ -242,12 +272,13 @@ impl LogDir {
 fn find_replicas(
     disk: &dyn Disk,
     root: &Path,
+    folders: Vec<(PathBuf, Folder)>,
 ) -> Result<BTreeMap<PartitionId, Held>, StorageError> {
     let mut replicas = BTreeMap::new();
     let mut strays = Vec::new();
-    for (folder, kind) in names::list(disk, root)? {
+    for (folder, kind) in folders {
         match kind {
-            Folder::Other => {}
+            Folder::Other | Folder::Staging(_) => {}
             Folder::Deleted => remove_tree(disk, &folder)?,
             Folder::Replica => match Slots::<Manifest>::load(disk, &folder, Manifest::NAME)?.1 {
                 None => clear_away(disk, root, &folder)?,

@@ -55,7 +55,7 @@ impl Identity {
         let (found, expected) = if self.cluster != cluster {
             (format!("another cluster, {}", self.cluster), format!("cluster {cluster}"))
         } else if self.node != node {
-            (format!("node {}", self.node), format!("node {node}"))
+            (format!("node {}", self.node), format!("node {node}, which node_id names"))
         } else {
             return Ok(());
         };

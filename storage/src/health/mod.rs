@@ -91,8 +91,10 @@ enum Phase {
     Serving {
         since: Instant,
     },
+    /// `asked` is true once an operator has asked for it back.
     Offline {
         open_at: Option<Instant>,
+        asked: bool,
     },
 }
 
@@ -143,6 +145,11 @@ impl Health {
         matches!(self.phase, Phase::Opening { .. })
     }
 
+    /// Whether it is being opened, or will be as soon as its earlier calls have returned.
+    pub fn is_coming_back(&self) -> bool {
+        matches!(self.phase, Phase::Opening { .. } | Phase::Offline { asked: true, .. })
+    }
+
     /// Why it is offline or full.
     pub fn reason(&self) -> Option<&str> {
         self.reason.as_deref()
@@ -161,8 +168,12 @@ impl Health {
                 self.go_offline(None, "an operator took it offline".into());
                 return vec![Effect::Stop];
             }
-            (Input::Revive, Phase::Offline { open_at }) => *open_at = Some(now),
-            (Input::Tick { quiet: true }, Phase::Offline { open_at: Some(at) }) if *at <= now => {
+            (Input::Revive, Phase::Offline { open_at, asked }) => {
+                (*open_at, *asked) = (Some(now), true);
+            }
+            (Input::Tick { quiet: true }, Phase::Offline { open_at: Some(at), .. })
+                if *at <= now =>
+            {
                 self.phase = Phase::Opening { first: false };
                 return vec![Effect::Open];
             }
@@ -217,7 +228,7 @@ impl Health {
     }
 
     fn go_offline(&mut self, open_at: Option<Instant>, reason: String) {
-        self.phase = Phase::Offline { open_at };
+        self.phase = Phase::Offline { open_at, asked: false };
         (self.reason, self.full_until) = (Some(reason), None);
     }
 }

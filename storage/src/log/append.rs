@@ -17,7 +17,7 @@ impl Log {
     /// An older epoch than the log knows is refused too: recovery would take its batches for damage.
     pub fn begin_epoch(&self, epoch: LeaderEpoch) -> Result<(), LogError> {
         let _writer = self.writer.lock();
-        self.check_open()?;
+        self.check_thawed()?;
         let mut view = self.view.write();
         if view.epochs.latest() > Some(epoch) {
             return Err(LogError::Fenced(epoch));
@@ -76,9 +76,9 @@ impl Log {
         Ok(Appended::of(&header))
     }
 
-    /// As `check_open`, and fails the log if a sync did as one of its descriptors was evicted.
+    /// As `check_thawed`, and fails the log if a sync did as one of its descriptors was evicted.
     fn check_synced(&self) -> Result<(), LogError> {
-        self.check_open()?;
+        self.check_thawed()?;
         self.location.failed_sync.get().map_or(Ok(()), |cause| Err(self.fail(cause.clone())))
     }
 

@@ -83,9 +83,8 @@ impl Contents {
 
     /// The index as it would be stored, if its file is out of date.
     pub(crate) fn unsaved_index(&self) -> Option<IndexFile> {
-        let Extent { base, born, bytes: segment_bytes, .. } = self.extent;
-        let index = self.index.as_ref().filter(|_| self.saved_bytes != Some(segment_bytes))?;
-        Some(IndexFile { base, born, segment_bytes, index: index.clone() })
+        let index = self.index.as_ref().filter(|_| self.saved_bytes != Some(self.extent.bytes))?;
+        Some(IndexFile::of(&self.extent, index))
     }
 }
 

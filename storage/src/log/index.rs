@@ -9,7 +9,7 @@ use larch_protocol::Offset;
 use larch_protocol::batch::Header;
 use serde::{Deserialize, Serialize};
 
-use super::manifest::Generation;
+use super::manifest::{Extent, Generation};
 use crate::files::Format;
 
 pub(crate) const SPAN_BYTES: u64 = 64 << 10;
@@ -94,6 +94,13 @@ pub(crate) struct IndexFile {
     pub(crate) born: Generation,
     pub(crate) segment_bytes: u64,
     pub(crate) index: Index,
+}
+
+impl IndexFile {
+    pub(crate) fn of(extent: &Extent, index: &Index) -> IndexFile {
+        let &Extent { base, born, bytes: segment_bytes, .. } = extent;
+        IndexFile { base, born, segment_bytes, index: index.clone() }
+    }
 }
 
 impl Format for IndexFile {

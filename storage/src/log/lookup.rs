@@ -216,7 +216,7 @@ impl Log {
                     spans.find(|span| span.max_timestamp >= floor && !damaged(span)).copied()
                 })?;
                 let Some(span) = candidate else { break };
-                let bytes = read_span(segment, &span, Patience::Wait)?;
+                let bytes = read_bytes(segment, span.bytes(), Patience::Wait)?;
                 for batch in checked_batches(segment, &span, &bytes)? {
                     if batch.header.max_timestamp < floor {
                         continue;
@@ -240,7 +240,7 @@ impl Log {
     }
 }
 
-fn with_index<T>(
+pub(super) fn with_index<T>(
     segment: &Arc<Segment>,
     patience: Patience,
     read: impl Fn(&Index, &Extent) -> T,
@@ -263,7 +263,7 @@ fn places(
     span: &Span,
     patience: Patience,
 ) -> Result<Vec<Place>, ReadError> {
-    let bytes = read_span(segment, span, patience)?;
+    let bytes = read_bytes(segment, span.bytes(), patience)?;
     let mut position = span.bytes().start;
     let place = |batch: Batch<'_>| {
         let start = position;
@@ -273,12 +273,12 @@ fn places(
     Ok(checked_batches(segment, span, &bytes)?.into_iter().map(place).collect())
 }
 
-fn read_span(
+pub(super) fn read_bytes(
     segment: &Arc<Segment>,
-    span: &Span,
+    bytes: Range<u64>,
     patience: Patience,
 ) -> Result<Vec<u8>, ReadError> {
-    let region = Region::new(segment, span.bytes());
+    let region = Region::new(segment, bytes);
     if patience == Patience::Wait {
         return region.read_all().map_err(|error| match error {
             RegionError::File(error) => ReadError::File { error, region },
@@ -293,7 +293,7 @@ fn read_span(
     }
 }
 
-fn checked_batches<'a>(
+pub(super) fn checked_batches<'a>(
     segment: &Segment,
     span: &Span,
     bytes: &'a [u8],

@@ -11,6 +11,7 @@ mod append;
 mod cache;
 mod checkpoint;
 mod contents;
+mod copy;
 mod epochs;
 mod index;
 pub(crate) mod inspect;
@@ -22,10 +23,12 @@ mod recover;
 mod region;
 mod scan;
 mod segment;
+mod staging;
 mod tail;
 mod trim;
 mod truncate;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use larch_protocol::batch::Header;
@@ -35,12 +38,14 @@ use serde::{Deserialize, Serialize};
 
 pub use cache::CacheLimits;
 pub(crate) use cache::Caches;
+pub use copy::{Copier, Piece, Progress};
 pub use epochs::EpochCache;
 pub use lookup::{Patience, ReadError, ReadLimits, Slice, TimedOffset};
 pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName};
 pub use producers::SequenceError;
 pub(crate) use recover::Hints;
 pub use region::{FileReadError, Region, RegionError};
+pub use staging::Staging;
 
 use crate::{IoError, StorageError, Trouble};
 use checkpoint::Keeper;
@@ -114,6 +119,8 @@ pub enum LogError {
     Failed(StorageError),
     #[error("the log was deleted, moved or closed")]
     Closed,
+    #[error("the log is being moved to another directory")]
+    Frozen,
     #[error("leader epoch {0} is not the log's current one")]
     Fenced(LeaderEpoch),
     #[error(transparent)]
@@ -137,6 +144,8 @@ pub struct Log {
     /// Held across a write, so that appends go one at a time.
     writer: Mutex<Producers>,
     view: RwLock<View>,
+    /// Set while a move finishes.
+    frozen: AtomicBool,
     failure: OnceLock<StorageError>,
     observer: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -233,6 +242,12 @@ impl Log {
         let segments = self.view.read().segments.clone();
         segments.iter().for_each(|segment| segment.retire());
         self.notify();
+    }
+
+    /// `Ok` while the log may change. The caller holds `writer`.
+    fn check_thawed(&self) -> Result<(), LogError> {
+        self.check_open()?;
+        if self.frozen.load(Ordering::SeqCst) { Err(LogError::Frozen) } else { Ok(()) }
     }
 
     fn notify(&self) {

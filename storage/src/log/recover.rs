@@ -121,6 +121,7 @@ impl Log {
             syncing: Mutex::default(),
             writer: Mutex::new(derived.producers.state),
             view: RwLock::new(View { config, segments, start, end, durable: end, epochs }),
+            frozen: false.into(),
             failure: OnceLock::new(),
             observer: OnceLock::new(),
         }

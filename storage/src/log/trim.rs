@@ -50,7 +50,7 @@ impl Log {
     fn trim_as(&self, keeper: &mut Keeper, start: Offset, now_ms: i64) -> Result<Offset, LogError> {
         let start = {
             let _writer = self.writer.lock();
-            self.check_open()?;
+            self.check_thawed()?;
             let (old_start, end) = (keeper.manifest.start, self.view.read().end);
             if start > end.offset {
                 return Err(LogError::OutOfRange { requested: start, end: end.offset });

@@ -26,6 +26,7 @@ impl Log {
     pub fn truncate(&self, offset: Offset, now_ms: i64) -> Result<Offset, LogError> {
         let mut keeper = self.keeper.lock();
         let (_syncing, mut producers) = (self.syncing.lock(), self.writer.lock());
+        self.check_thawed()?;
         self.sync_alone()?;
         let positions = self.positions();
         if offset >= positions.end {

@@ -46,9 +46,22 @@ fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
                 Api::CreatePartitions => case.create_partitions(),
                 Api::IncrementalAlterConfigs => case.incremental_alter_configs(),
                 Api::DescribeCluster => case.describe_cluster(),
+                Api::AlterReplicaLogDirs => case.alter_replica_log_dirs(),
+                Api::DescribeLogDirs => case.describe_log_dirs(),
+                Api::LarchAdmin => larch_admin(version),
             }
         }
     }
+}
+
+/// Apache Kafka has no such request, so this case brings its own broker.
+fn larch_admin(version: i16) {
+    use larch_protocol::admin::{Command, LarchAdminRequest};
+    let larch = Larch::start();
+    let reply = larch.connect().call(&LarchAdminRequest::new(&Command::ListDirs), version);
+    let dirs = reply.content().unwrap().dirs;
+    assert_eq!((dirs.len(), dirs[0].state.as_str()), (1, "online"));
+    assert_eq!(larch.log_dirs()[0], *dirs[0].path);
 }
 
 fn a_too_new_api_versions_is_answered_and_the_connection_stays(broker: &dyn Broker, _: &str) {
@@ -215,6 +228,36 @@ impl Case<'_> {
         let partition = &reply.topics[0].partitions[0];
         assert_eq!((partition.error_code, partition.low_watermark), (0, 2));
         assert_eq!(self.connection.offsets(&self.topic, 0), 2..3);
+    }
+
+    /// The directory that holds the topic's one partition, and the size that it reports for it.
+    fn log_dir(&mut self, version: i16) -> (StrBytes, i64) {
+        let reply =
+            self.connection.call(&message!(DescribeLogDirsRequest { topics: None }), version);
+        let sizes = reply.results.into_iter().filter_map(|dir| {
+            let topic = dir.topics.iter().find(|topic| *topic.name == self.topic)?;
+            Some((dir.log_dir, topic.partitions[0].partition_size))
+        });
+        let [only] = sizes.collect::<Vec<_>>().try_into().unwrap();
+        only
+    }
+
+    fn describe_log_dirs(mut self) {
+        let (path, bytes) = self.log_dir(self.version);
+        assert!(path.starts_with('/'), "{path}");
+        assert_eq!(bytes, batch(["a", "b", "c"]).len() as i64);
+    }
+
+    fn alter_replica_log_dirs(mut self) {
+        use alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
+        let known = (self.log_dir(1).0, ErrorCode::NONE);
+        for (path, expected) in [known, ("/no/such/dir".into(), ErrorCode::LOG_DIR_NOT_FOUND)] {
+            let name = self.topic.as_str().into();
+            let topics = vec![message!(AlterReplicaLogDirTopic { name, partitions: vec![0] })];
+            let dirs = vec![message!(AlterReplicaLogDir { path, topics })];
+            let reply = self.call(message!(AlterReplicaLogDirsRequest { dirs }));
+            assert_eq!(ErrorCode(reply.results[0].partitions[0].error_code), expected);
+        }
     }
 
     fn init_producer_id(mut self) {

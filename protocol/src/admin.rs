@@ -1,0 +1,193 @@
+//! Larch's own admin request, for what Kafka's protocol cannot say.
+//!
+//! It travels like any Kafka request, under a key that Kafka will not reach. Each body is one byte
+//! string of JSON, whose readers pass over fields that they do not know.
+
+use kafka_wire_core::{EncodeTarget, Encoder, VersionRange};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::{
+    ApiDescriptor, ApiKey, ApiVersion, DecodeError, Decoder, EncodeError, KafkaDecode, KafkaEncode,
+    KafkaMessage, KafkaRequest, KafkaResponse, MessageDescriptor, MessageDirection,
+    RequestResponsePair, RetainedFootprint, RetainedSize,
+};
+use crate::{ErrorCode, NodeId, Offset, PartitionIndex};
+
+const KEY: i16 = 31_000;
+const VERSIONS: VersionRange = VersionRange::new(0, 0);
+
+/// What a broker is asked to do. A directory is named by its absolute path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Command {
+    /// Changes nothing.
+    ListDirs,
+    /// Brings a directory back, and ends a drain. With `new`, an empty disk takes its place.
+    OnlineDir { path: String, new: bool },
+    /// Takes a directory offline until it is brought back by [`Command::OnlineDir`].
+    OfflineDir { path: String },
+    /// Moves every replica to the broker's other directories.
+    DrainDir { path: String },
+    /// Gives up an offline directory and its data.
+    ForgetDir { path: String },
+    /// Moves a replica to another of the broker's directories.
+    MoveReplica { topic: String, partition: PartitionIndex, path: String },
+    /// Ends a replica's move, if it has one.
+    CancelMove { topic: String, partition: PartitionIndex },
+    /// Makes the broker lead a partition, under a new leader epoch.
+    Elect { topic: String, partition: PartitionIndex },
+}
+
+/// The outcome of a [`Command`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Why it was refused, if it was.
+    pub error: ErrorCode,
+    /// The same, for people.
+    pub message: Option<String>,
+    /// The broker's directories, after the command.
+    pub dirs: Vec<Dir>,
+}
+
+/// A log directory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Dir {
+    /// Its broker.
+    pub broker: NodeId,
+    /// Its absolute path.
+    pub path: String,
+    /// `online`, `full`, `draining` or `offline`.
+    pub state: String,
+    /// Why it is full or offline.
+    pub reason: Option<String>,
+    /// Whether it is being opened, or its logs recovered.
+    pub recovering: bool,
+    /// The size of its volume, unless it is offline.
+    pub total_bytes: Option<u64>,
+    /// The free room there.
+    pub free_bytes: Option<u64>,
+    /// The replicas that the metadata places in it.
+    pub replicas: Vec<DirReplica>,
+    /// Its ranges of records that cannot be served.
+    pub damage: Vec<DamagedRange>,
+}
+
+/// A replica in a log directory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DirReplica {
+    /// Its topic.
+    pub topic: String,
+    /// Its partition.
+    pub partition: PartitionIndex,
+    /// The size of its segments; zero if that is not known.
+    pub bytes: u64,
+    /// The directory that it is moving to.
+    pub moving_to: Option<String>,
+    /// How much of it has been copied there.
+    pub moved_bytes: u64,
+}
+
+/// Records that cannot be served.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DamagedRange {
+    /// The broker that has the replica.
+    pub broker: NodeId,
+    /// Its topic.
+    pub topic: String,
+    /// Its partition.
+    pub partition: PartitionIndex,
+    /// The first offset that is lost.
+    pub first_offset: Offset,
+    /// The last one.
+    pub last_offset: Offset,
+    /// `checksum`, `unreadable` or `missing`.
+    pub cause: String,
+}
+
+/// A body of JSON. It is parsed apart from the frame, so that a command from a newer release gets
+/// an answer rather than a closed connection.
+macro_rules! json_message {
+    ($(#[$doc:meta])* $name:ident($content:ty), $descriptor:ident, $direction:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $name(bytes::Bytes);
+
+        const $descriptor: MessageDescriptor =
+            MessageDescriptor::new(KEY, stringify!($name), MessageDirection::$direction, VERSIONS, None);
+
+        impl $name {
+            /// Wraps its content.
+            pub fn new(content: &$content) -> Self {
+                Self(serde_json::to_vec(content).expect("it has only strings for keys").into())
+            }
+
+            /// Its content, or why that cannot be read.
+            pub fn content(&self) -> Result<$content, String> {
+                parse(&self.0)
+            }
+        }
+
+        impl KafkaEncode for $name {
+            fn encode<T: EncodeTarget>(&self, to: &mut Encoder<T>, _: ApiVersion) -> Result<(), EncodeError> {
+                to.write_bytes(&self.0)
+            }
+        }
+
+        impl KafkaDecode for $name {
+            fn decode(from: &mut Decoder, _: ApiVersion) -> Result<Self, DecodeError> {
+                from.read_bytes().map(Self)
+            }
+        }
+
+        impl RetainedSize for $name {
+            fn retained_size(&self) -> RetainedFootprint {
+                self.0.retained_size()
+            }
+        }
+
+        impl KafkaMessage for $name {
+            const NAME: &'static str = stringify!($name);
+            const SUPPORTED_VERSIONS: VersionRange = VERSIONS;
+            const FLEXIBLE_VERSIONS: Option<VersionRange> = None;
+        }
+    };
+}
+
+json_message! {
+    /// Carries a [`Command`].
+    LarchAdminRequest(Command), REQUEST, Request
+}
+json_message! {
+    /// Carries an [`Outcome`].
+    LarchAdminResponse(Outcome), RESPONSE, Response
+}
+
+/// Its key and versions.
+pub const LARCH_ADMIN_API_DESCRIPTOR: ApiDescriptor =
+    ApiDescriptor::new(KEY, &REQUEST, &RESPONSE, VERSIONS, None, false);
+
+impl KafkaRequest for LarchAdminRequest {
+    const API_KEY: ApiKey = ApiKey::new(KEY);
+    const API_DESCRIPTOR: &'static ApiDescriptor = &LARCH_ADMIN_API_DESCRIPTOR;
+}
+
+impl KafkaResponse for LarchAdminResponse {
+    const API_KEY: ApiKey = ApiKey::new(KEY);
+}
+
+impl RequestResponsePair for LarchAdminRequest {
+    type Response = LarchAdminResponse;
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
+    serde_json::from_slice(json).map_err(|cause| cause.to_string())
+}

@@ -1,0 +1,210 @@
+//! The source's half of a move between directories: reads a live log piece by piece, verifying.
+//!
+//! Invariant: the pieces, applied in order, give the source's files as they were when the last one
+//! was read. Once the source is frozen, that is the whole log.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use larch_protocol::Offset;
+
+use super::checkpoint::Picture;
+use super::index::{Index, IndexFile, Span};
+use super::lookup::{Patience, ReadError, checked_batches, read_bytes, with_index};
+use super::manifest::{Cause, Damage, Extent};
+use super::segment::Segment;
+use super::{Log, LogError};
+
+/// A piece holds whole spans up to this size, or one larger batch.
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// One step of a copy, for [`Staging::apply`](super::Staging::apply).
+pub struct Piece(pub(super) Step);
+
+pub(super) enum Step {
+    /// The source has trimmed or truncated this segment.
+    Drop(Offset),
+    Write {
+        base: Offset,
+        position: u64,
+        bytes: Vec<u8>,
+    },
+    /// The segment is whole, and will not grow.
+    Seal(IndexFile),
+    /// The source is frozen, and this is all that was left.
+    Finish(Box<Picture>),
+}
+
+impl Piece {
+    /// How many bytes of records it holds.
+    pub fn size_bytes(&self) -> usize {
+        if let Step::Write { bytes, .. } = &self.0 { bytes.len() } else { 0 }
+    }
+}
+
+/// How far a copy has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The bytes that have been copied.
+    pub copied_bytes: u64,
+    /// The bytes that the source has now.
+    pub total_bytes: u64,
+    /// How many offsets the copy is behind.
+    pub offset_lag: u64,
+}
+
+/// Reads a log for a move.
+pub struct Copier {
+    log: Arc<Log>,
+    /// By base offset. A truncation replaces a segment, so each is known by its identity.
+    begun: BTreeMap<Offset, Begun>,
+    end: Offset,
+    finished: bool,
+}
+
+struct Begun {
+    segment: Arc<Segment>,
+    copied_bytes: u64,
+    sealed: bool,
+}
+
+impl Log {
+    /// Syncs the log, and refuses every change until [`Log::thaw`]. Reads go on.
+    pub fn freeze(&self) -> Result<(), LogError> {
+        {
+            let _no_change_is_under_way = (self.keeper.lock(), self.writer.lock());
+            self.frozen.store(true, SeqCst);
+        }
+        self.sync()
+    }
+
+    /// Takes changes again. Never waits for the disk.
+    pub fn thaw(&self) {
+        self.frozen.store(false, SeqCst);
+    }
+}
+
+impl Copier {
+    /// Starts at the log's first segment.
+    pub fn new(log: Arc<Log>) -> Copier {
+        Copier { log, begun: BTreeMap::new(), end: Offset(0), finished: false }
+    }
+
+    /// Never waits for the disk.
+    pub fn progress(&self) -> Progress {
+        let live = self.begun.values().filter(|begun| !begun.segment.is_retired());
+        let positions = self.log.positions();
+        Progress {
+            copied_bytes: live.map(|begun| begun.copied_bytes).sum(),
+            total_bytes: self.log.size_bytes(),
+            offset_lag: positions.end - self.end.max(positions.start),
+        }
+    }
+
+    /// The next piece, or `None` if the copy has caught up. With the log frozen, the last piece
+    /// makes the copy a whole log of the next generation.
+    pub fn read(&mut self) -> Result<Option<Piece>, ReadError> {
+        loop {
+            if matches!(self.log.check_open(), Err(LogError::Closed | LogError::Failed(_))) {
+                return Err(ReadError::Changed);
+            }
+            match self.step() {
+                // A segment went, or was found short: the next look sees that.
+                Err(ReadError::Changed) => {}
+                step => return Ok(step?.map(Piece)),
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<Option<Step>, ReadError> {
+        let frozen = self.log.frozen.load(SeqCst);
+        let segments = {
+            // A truncation retires its segments before it replaces them.
+            let _between_changes = self.log.writer.lock();
+            self.log.view.read().segments.clone()
+        };
+        let is_live = |begun: &Begun| {
+            let at = segments.binary_search_by_key(&begun.segment.base, |segment| segment.base);
+            at.is_ok_and(|at| Arc::ptr_eq(&segments[at], &begun.segment))
+        };
+        if let Some((&base, _)) = self.begun.iter().find(|(_, begun)| !is_live(begun)) {
+            self.begun.remove(&base);
+            return Ok(Some(Step::Drop(base)));
+        }
+
+        for (at, segment) in segments.iter().enumerate() {
+            let fresh = || Begun { segment: segment.clone(), copied_bytes: 0, sealed: false };
+            let begun = self.begun.entry(segment.base).or_insert_with(fresh);
+            if begun.sealed {
+                continue;
+            }
+            if let Some((step, end)) = begun.next_bytes()? {
+                self.end = end;
+                return Ok(Some(step));
+            }
+            if at + 1 < segments.len() || frozen {
+                let stored = |index: &Index, extent: &Extent| IndexFile::of(extent, index);
+                let index = with_index(segment, Patience::Wait, stored)?;
+                (begun.copied_bytes, begun.sealed) = (index.segment_bytes, true);
+                return Ok(Some(Step::Seal(index)));
+            }
+        }
+        if !frozen || std::mem::replace(&mut self.finished, true) {
+            return Ok(None);
+        }
+        let mut picture = self.log.picture(&self.log.writer.lock()).0;
+        picture.indexes.clear();
+        picture.manifest.generation = picture.manifest.generation.next();
+        Ok(Some(Step::Finish(Box::new(picture))))
+    }
+}
+
+impl Begun {
+    /// The next run of spans, and the offset after it. A span that has grown is read again whole,
+    /// since its headers are checked as one.
+    fn next_bytes(&mut self) -> Result<Option<(Step, Offset)>, ReadError> {
+        let (segment, copied) = (&self.segment, self.copied_bytes);
+        let spans = with_index(segment, Patience::Wait, |index, extent| {
+            let readable = |span: &Span| {
+                let mut lost = extent.damage.iter().filter(|it| it.cause != Cause::Checksum);
+                lost.all(|damage| !damage.bytes.contains(&span.bytes().start))
+            };
+            let rest = &index.spans[index.spans.partition_point(|it| it.bytes().end <= copied)..];
+            let mut run: Vec<Span> = Vec::new();
+            for span in rest.iter().filter(|span| readable(span)) {
+                let joins = |(first, last): (&Span, &Span)| {
+                    last.bytes().end == span.bytes().start
+                        && span.bytes().end - first.bytes().start <= PIECE_BYTES
+                };
+                if !run.first().zip(run.last()).is_none_or(joins) {
+                    break;
+                }
+                run.push(*span);
+            }
+            run
+        })?;
+        let Some((first, last)) = spans.first().zip(spans.last()) else { return Ok(None) };
+        let position = first.bytes().start;
+        let bytes = read_bytes(segment, position..last.bytes().end, Patience::Wait)?;
+        for span in &spans {
+            let within = span.bytes().start - position..span.bytes().end - position;
+            verify(segment, span, &bytes[within.start as usize..within.end as usize]);
+        }
+        self.copied_bytes = last.bytes().end;
+        Ok(Some((Step::Write { base: segment.base, position, bytes }, last.end())))
+    }
+}
+
+/// Marks what fails its checksum as damaged, which the copy then inherits.
+fn verify(segment: &Segment, span: &Span, bytes: &[u8]) {
+    let mut position = span.bytes().start;
+    for batch in checked_batches(segment, span, bytes).unwrap_or_default() {
+        let bytes = position..position + batch.header.batch_bytes as u64;
+        position = bytes.end;
+        if batch.verify_crc().is_err() {
+            let offsets = batch.header.base_offset..batch.header.end_offset();
+            segment.add_damage(Damage { offsets, bytes, cause: Cause::Checksum });
+        }
+    }
+}
