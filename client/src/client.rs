@@ -62,7 +62,7 @@ impl Client {
         Consumer::new(self.clone(), config)
     }
 
-    /// The calls that manage topics and describe the cluster.
+    /// The calls that manage topics and log directories, and describe the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.clone())
     }

@@ -59,6 +59,12 @@ pub enum Error {
     /// A broker answered with an error code.
     #[error("{address} answered for {subject}: {code}{}{}", detail(.message), advice(*.code))]
     Broker { address: String, subject: String, code: ErrorCode, message: Option<String> },
+    /// A broker will not carry out an operator's order as things stand.
+    #[error("{address} refused: {reason}")]
+    Refused { address: String, code: ErrorCode, reason: String },
+    /// The call is one of Larch's own.
+    #[error("the broker at {address} is not Larch, and only Larch has this command")]
+    NotLarch { address: String },
     /// The topic does not exist.
     #[error("{address} has no topic {topic:?}; check the name with `larch-admin topic list`")]
     NoSuchTopic { address: String, topic: String },
@@ -122,7 +128,7 @@ impl Error {
     /// The broker's error code, if one is behind this error.
     pub fn code(&self) -> Option<ErrorCode> {
         match self {
-            Error::Broker { code, .. } => Some(*code),
+            Error::Broker { code, .. } | Error::Refused { code, .. } => Some(*code),
             Error::TimedOut { last, .. } => last.code(),
             _ => None,
         }

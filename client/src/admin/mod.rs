@@ -4,6 +4,8 @@
 //! for all of them, so that the caller's next request sees the change wherever it goes.
 
 mod configs;
+mod dirs;
+mod kafka_dirs;
 mod records;
 mod topics;
 
@@ -23,7 +25,8 @@ use crate::{Client, Cluster, Connection, Result};
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics and describes the cluster. Each call retries until the client's timeout.
+/// Manages topics and log directories, and describes the cluster. Each call retries until the
+/// client's timeout, but an order about a directory, a move or a leader is sent only once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,

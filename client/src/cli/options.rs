@@ -43,7 +43,7 @@ pub struct Common {
     pub json: bool,
     /// Say nothing but errors
     #[arg(short, long, global = true, conflicts_with = "verbose")]
-    quiet: bool,
+    pub quiet: bool,
     /// Also tell of connections and retries
     #[arg(short, long, global = true, action = ArgAction::Count)]
     verbose: u8,

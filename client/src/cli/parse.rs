@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use larch_protocol::topic_name;
 
-use crate::{PartitionIndex, Start};
+use crate::{NodeId, PartitionIndex, Start};
 
 /// A legal topic name.
 pub fn topic(text: &str) -> Result<String, String> {
@@ -15,6 +15,12 @@ pub fn topic(text: &str) -> Result<String, String> {
 pub fn partition(text: &str) -> Result<PartitionIndex, String> {
     let number = text.trim().parse().ok().and_then(PartitionIndex::from_wire);
     number.ok_or_else(|| format!("{text:?} is not a partition; give a number from 0 up"))
+}
+
+/// A broker's id.
+pub fn broker(text: &str) -> Result<NodeId, String> {
+    let number = text.trim().parse().ok().and_then(NodeId::from_wire);
+    number.ok_or_else(|| format!("{text:?} is not a broker's id; give a number from 0 up"))
 }
 
 /// `TOPIC:P`.

@@ -1,9 +1,10 @@
-//! How every command meets its user: tables or JSON, notes, and the question before a loss.
+//! How every command meets its user: tables or JSON, notes, bars, and the question before a loss.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use larch_client::Client;
 use larch_client::cli::{Common, Failure, output};
 use serde_json::Value;
@@ -39,11 +40,41 @@ impl Console {
         if self.common.json {
             return print_json(&json);
         }
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(header);
-        table.add_rows(rows.into_iter().map(|row| row.map(|cell| output::escaped(&cell))));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-        output::print((table.trim_fmt() + "\n").as_bytes())
+        output::print(table(header, rows).as_bytes())
+    }
+
+    /// Prints a second table under an answer, unless it is empty or the answer was JSON.
+    pub fn show_more<const N: usize>(
+        &self,
+        header: [&str; N],
+        rows: Vec<[String; N]>,
+    ) -> Result<(), Failure> {
+        if self.common.json || rows.is_empty() {
+            return Ok(());
+        }
+        output::print(format!("\n{}", table(header, rows)).as_bytes())
+    }
+
+    /// Tells the user something on stderr, unless `-q` forbids it.
+    pub fn note(&self, note: impl Display) {
+        self.common.note(note);
+    }
+
+    /// A bar of bytes. It shows only on a terminal, and goes when it is dropped.
+    pub fn bar(&self, label: String) -> ProgressBar {
+        self.progress("{msg} {wide_bar} {bytes} of {total_bytes}, {eta} left", &label)
+    }
+
+    /// As [`Console::bar`], for work of unknown size.
+    pub fn spinner(&self, label: &str) -> ProgressBar {
+        self.progress("{spinner} {msg} {elapsed}", label)
+    }
+
+    fn progress(&self, template: &str, label: &str) -> ProgressBar {
+        let bar = if self.common.quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
+        bar.with_style(ProgressStyle::with_template(template).expect("the template is ours"))
+            .with_message(output::escaped(label))
+            .with_finish(ProgressFinish::AndClear)
     }
 
     /// Tells of a change: `json` on stdout with `--json`, and otherwise a note on stderr.
@@ -73,6 +104,14 @@ impl Console {
             _ => Err(Failure::Failed("not confirmed, so nothing has changed".into())),
         }
     }
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| output::escaped(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
 }
 
 fn print_json(json: &Value) -> Result<(), Failure> {

@@ -3,6 +3,8 @@
 
 mod config_value;
 mod console;
+mod dir;
+mod partition;
 mod topic;
 
 use std::process::ExitCode;
@@ -27,12 +29,20 @@ enum Family {
     /// Create, inspect, change and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
+    /// Choose a partition's leader
+    #[command(subcommand)]
+    Partition(partition::Command),
+    /// Inspect and manage log directories, and move replicas between them
+    #[command(subcommand)]
+    Dir(dir::Command),
 }
 
 const EXAMPLES: &str = "Examples:
   larch-admin topic create orders -p 6 -c retention.ms=7d
   larch-admin topic describe orders --json
-  larch-admin topic trim orders:0 --before 1000";
+  larch-admin topic trim orders:0 --before 1000
+  larch-admin dir list
+  larch-admin dir move orders:0 --broker 1 --to /data/b --wait";
 
 fn main() -> ExitCode {
     cli::run(administer)
@@ -42,5 +52,7 @@ async fn administer(args: Args) -> Result<(), Failure> {
     let console = Console::new(args.common);
     match args.family {
         Family::Topic(command) => command.run(&console).await,
+        Family::Partition(command) => command.run(&console).await,
+        Family::Dir(command) => command.run(&console).await,
     }
 }

@@ -83,7 +83,7 @@ pub struct Create {
 struct Replicas(Vec<NodeId>);
 
 fn replicas(text: &str) -> Result<Replicas, &'static str> {
-    let ids = text.split(',').map(|id| id.trim().parse().ok().and_then(NodeId::from_wire));
+    let ids = text.split(',').map(|id| parse::broker(id).ok());
     ids.collect::<Option<_>>()
         .map(Replicas)
         .ok_or("give broker ids with commas between, like 1,2,3")
