@@ -14,3 +14,5 @@ mod net;
 pub mod node;
 mod replica;
 pub mod tools;
+
+pub use net::abort_on_shared_panics;

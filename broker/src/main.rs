@@ -62,12 +62,15 @@ fn run(file: Option<PathBuf>) -> anyhow::Result<()> {
     // Raft narrates each election and snapshot, which says nothing that an operator can act on.
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,openraft=error".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    // It would report a failed write to stderr on stderr, and panic when that fails too.
+    let logs = logs.log_internal_errors(false);
     match loaded.config.log_format {
         LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).with_target(false).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
+    larch_broker::abort_on_shared_panics();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(node::run(loaded.config, file));
     runtime.shutdown_background();

@@ -3,7 +3,6 @@
 use larch_protocol::ErrorCode;
 use larch_storage::health::SendFailure;
 use larch_storage::log::{Log, ReadError};
-use larch_storage::workers::Lane;
 
 use super::Client;
 use crate::replica::Replica;
@@ -16,7 +15,7 @@ impl Client {
         lookup: impl FnOnce(&Log) -> Result<T, ReadError> + Send + 'static,
     ) -> Result<T, ErrorCode> {
         let log = replica.log.clone();
-        let found = replica.dir.on(Lane::Read, move || lookup(&log)).await;
+        let found = replica.dir.read(move || lookup(&log)).await;
         found.map_err(|_| ErrorCode::KAFKA_STORAGE_ERROR)?.map_err(|it| self.judge(replica, it))
     }
 

@@ -128,7 +128,5 @@ impl Opening {
 }
 
 fn no_identity(path: &Path) -> StorageError {
-    let problem = "its identity is missing; mount its disk, or take in an empty replacement \
-                   with `larch-admin dir online --new`";
-    StorageError::Damaged { path: path.to_owned(), problem: problem.into() }
+    StorageError::Damaged { path: path.to_owned(), problem: Identity::MISSING.into() }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use larch_protocol::DirId;
 use larch_storage::LogDir;
 use larch_storage::health::Witness;
-use larch_storage::workers::{Lane, Workers};
-use tokio::sync::{Notify, oneshot, watch};
+use larch_storage::workers::{Lane, READERS, Workers};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 
 /// The directory went offline before the work was done.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -20,11 +20,16 @@ pub struct Offline;
 pub struct Threads {
     pub workers: Arc<Workers>,
     stopped: watch::Sender<bool>,
+    readers: Arc<Semaphore>,
 }
 
 impl Threads {
     pub fn new(workers: Arc<Workers>) -> Arc<Threads> {
-        Arc::new(Threads { workers, stopped: watch::Sender::new(false) })
+        Arc::new(Threads {
+            workers,
+            stopped: watch::Sender::new(false),
+            readers: Arc::new(Semaphore::new(READERS)),
+        })
     }
 
     /// Queues `job` now, and gives a future for its result.
@@ -57,6 +62,7 @@ impl Threads {
 
     pub(super) fn stop(&self) {
         self.stopped.send_replace(true);
+        self.readers.close();
         self.workers.stop();
     }
 }
@@ -87,6 +93,16 @@ impl DirRun {
     pub async fn finish(&self) {
         let (workers, dir) = (self.threads.workers.clone(), self.dir.clone());
         let _or_offline = self.on(Lane::Write, move || workers.finish(&dir)).await;
+    }
+
+    /// Runs a client's read. It waits for a thread in the client's task and not in a queue, so a
+    /// client that gives up on a hung disk leaves nothing behind.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Offline> {
+        let turn = self.threads.readers.clone().acquire_owned().await.map_err(|_| Offline)?;
+        self.on(Lane::Read, move || (job(), drop(turn)).0).await
     }
 
     /// See [`Threads::on`].

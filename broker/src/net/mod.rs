@@ -35,6 +35,22 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// A fatal `decode_error` alert, which tells a plaintext client what kind of port this is.
 const TLS_ALERT: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x32];
 
+tokio::task_local! {
+    static IN_CONNECTION: ();
+}
+
+/// Makes a panic end the process, unless it is a connection's. A thread or task that others wait
+/// for must not die alone, and a restart recovers everything; a connection costs only its client.
+pub fn abort_on_shared_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if IN_CONNECTION.try_with(|()| ()).is_err() {
+            std::process::abort();
+        }
+    }));
+}
+
 /// Why a connection ended.
 #[derive(Debug)]
 enum Ending {
@@ -99,7 +115,9 @@ impl Listener {
                 Ok((stream, peer)) => {
                     starved = false;
                     let (name, tls) = (self.name.clone(), self.tls.clone());
-                    connections.spawn(run(stream, peer, name, tls, broker.clone()));
+                    connections.spawn(
+                        IN_CONNECTION.scope((), run(stream, peer, name, tls, broker.clone())),
+                    );
                 }
                 Err(cause) => {
                     if !std::mem::replace(&mut starved, true) {

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::Region;
-use larch_storage::workers::Lane;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, MsgFlags, Shutdown};
 use prometheus_client::metrics::counter::Counter;
@@ -87,7 +86,7 @@ impl Plain {
             let sent = file.send_to((*half).as_ref().as_fd(), region.position(), bytes);
             Ok((file, sent))
         };
-        dir.on(Lane::Read, send).await?
+        dir.read(send).await?
     }
 }
 

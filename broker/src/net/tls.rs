@@ -10,7 +10,6 @@ use larch_protocol::tls::{load_certificates, load_private_key, provider};
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::{Region, RegionError};
-use larch_storage::workers::Lane;
 use prometheus_client::metrics::counter::Counter;
 use rustls::ServerConfig;
 use tokio::io::{AsyncWriteExt, WriteHalf};
@@ -107,7 +106,7 @@ impl Tls {
             region.read(&*file, &mut chunk.bytes[chunk.filled..][..count])?;
             Ok::<_, RegionError>((file, chunk))
         };
-        let (file, chunk) = dir.on(Lane::Read, read).await??;
+        let (file, chunk) = dir.read(read).await??;
         self.chunk = chunk;
         Ok(file)
     }

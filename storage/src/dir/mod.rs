@@ -92,6 +92,7 @@ impl LogDir {
         config: LogConfig,
         now_ms: i64,
     ) -> Result<Arc<Log>, StorageError> {
+        self.check_mounted()?;
         let folder = self.root.join(name.to_string());
         let create = || self.disk.create_folder(&folder).map_err(Op::Create.on(&folder));
         match create() {
@@ -157,6 +158,7 @@ impl LogDir {
 
     /// Writes down how far each open log has been synced, if any has moved.
     pub fn save_marks(&self) -> Result<(), IoError> {
+        self.check_mounted()?;
         let mut marks = self.marks.lock();
         for log in self.logs() {
             marks.offer(log.name().id, log.durable_mark());
@@ -184,8 +186,22 @@ impl LogDir {
 
     /// Puts the ballast in place if there is room, or gives its room back.
     pub fn set_ballast(&self, wanted: bool) -> Result<(), IoError> {
+        self.check_mounted()?;
         let change = if wanted { files::ballast::ensure } else { files::ballast::release };
         change(&*self.disk, &self.root).map(drop)
+    }
+
+    /// Comes before anything is made in the root, which is a bare mount point once the disk has been
+    /// unmounted. Within a replica's folder that needs no check: the folder is gone too.
+    pub fn check_mounted(&self) -> Result<(), IoError> {
+        for slot in 0..2 {
+            let path = self.root.join(format!("{}.{slot}", Identity::NAME));
+            let opened = self.disk.open(&path, Open::Read).map_err(Op::Open.on(&path));
+            if files::if_present(opened)?.is_some() {
+                return Ok(());
+            }
+        }
+        Err(Op::Open.on(&self.root)(std::io::Error::other(Identity::MISSING)))
     }
 
     /// Refuses the folder of another replica.

@@ -29,6 +29,10 @@ impl Identity {
     /// The two files are this name with `.0` and `.1`.
     pub const NAME: &str = "identity";
 
+    /// What to say of a known path that has neither.
+    pub const MISSING: &str = "its identity is missing; mount its disk, or take in an empty \
+                               replacement with `larch-admin dir online --new`";
+
     /// Reads a directory's identity and writes nothing. `None` means that no copy can be read.
     pub fn read(disk: &dyn Disk, root: &Path) -> Result<Option<Identity>, StorageError> {
         Ok(Slots::load(disk, root, Self::NAME)?.1)

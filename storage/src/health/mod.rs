@@ -5,6 +5,8 @@
 
 mod evidence;
 mod probe;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

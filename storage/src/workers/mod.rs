@@ -19,6 +19,9 @@ use crate::health::{Failure, Witness};
 use pool::Pool;
 use watched::WatchedDisk;
 
+/// How many threads [`Lane::Read`] has.
+pub const READERS: usize = 8;
+
 /// Which threads a job runs on. Each lane has its own, so that one kind cannot hold up another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -62,7 +65,7 @@ impl Workers {
             disk: WatchedDisk::new(disk),
             witness,
             write: Pool::new("larch-write", 1),
-            read: Pool::new("larch-read", 8),
+            read: Pool::new("larch-read", READERS),
             reread: Pool::new("larch-reread", 1),
             admin: Pool::new("larch-admin", 8),
             sync: Pool::new("larch-sync", 1),

@@ -126,6 +126,7 @@ impl Workers {
         if self.measure(dir)
             && self.room.full.load(SeqCst)
             && self.room.is_ample()
+            && self.witness.heard(dir.check_mounted()).is_ok()
             && self.witness.heard(crate::health::probe(&*self.disk(), dir.root())).is_ok()
         {
             self.witness.found_room();
