@@ -1,4 +1,18 @@
 //! The broker on disks that fail, fill and hang. These tests mount file systems, so they need root.
 
+mod damage;
+mod descriptors;
+mod disconnects;
 mod faultfs;
+mod full;
+mod hangs;
 mod mounts;
+mod observe;
+mod offline;
+mod reads;
+mod records;
+mod revival;
+mod rig;
+mod small_files;
+mod starts;
+mod writes;

@@ -91,8 +91,8 @@ impl Fault {
         Fault { range: Some(bytes), ..self }
     }
 
-    /// Only for so many calls. A `sendfile` that has made progress hides a failure, and comes back
-    /// short.
+    /// Only for so many calls. The kernel tries a page twice for `sendfile`, and one that has made
+    /// progress hides the failure and comes back short.
     pub fn times(self, times: u64) -> Fault {
         Fault { times, ..self }
     }

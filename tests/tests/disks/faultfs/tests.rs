@@ -45,6 +45,8 @@ fn a_bad_range_stops_pread_and_sendfile_even_where_it_was_cached() {
     assert_eq!(send(&file, 8192, PAGE), Err(Errno::EIO));
 
     disk.clear(bad);
+    disk.inject(Fault::eio(&[Op::Send], "*.log").times(2));
+    assert_eq!(send(&file, 0, PAGE), Err(Errno::EIO));
     file.write_all_at(&[8; 10], 4 * PAGE as u64).unwrap();
     assert_eq!(send(&file, 0, 5 * PAGE).unwrap(), [&[7; 4 * PAGE][..], &[8; 10]].concat());
 }

@@ -1,0 +1,216 @@
+//! A broker with two log directories: one on a [`FaultFs`], and one on a healthy disk.
+
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use larch_tests::raw::headers_in;
+use larch_tests::{Broker, Larch, LarchBuilder, Transport, wait_until};
+
+use crate::faultfs::{FaultFs, Op};
+use crate::observe::Observe;
+use crate::records::{RECORDS, append, batch_for, fetch};
+
+/// A topic of one partition in the directory that gets the faults.
+pub const SICK: &str = "sick";
+/// A topic of one partition in the healthy directory.
+pub const WELL: &str = "well";
+/// The pattern for the segments of [`SICK`].
+pub const SEGMENTS: &str = "sick-0/*.log";
+/// How the system words EIO.
+pub const EIO: &str = "Input/output error";
+
+pub struct Rig {
+    pub larch: Larch,
+    pub disk: FaultFs,
+}
+
+pub struct Setup {
+    larch: LarchBuilder,
+    topics: Vec<&'static str>,
+    configs: Vec<(&'static str, &'static str)>,
+}
+
+/// A broker whose directories neither come back nor time out by themselves.
+pub fn patient_broker() -> LarchBuilder {
+    Larch::builder().toml("health.revive_after = \"never\"\nhealth.io_timeout = \"10m\"")
+}
+
+impl Setup {
+    /// Sets a variable of the broker's environment, which overrides its config file.
+    pub fn env(self, name: &str, value: &str) -> Setup {
+        Setup { larch: self.larch.env(name, value), ..self }
+    }
+
+    pub fn revive_after(self, wait: Duration) -> Setup {
+        self.env("LARCH_HEALTH__REVIVE_AFTER", &format!("{}ms", wait.as_millis()))
+    }
+
+    /// Sets a config for the topics in the sick directory.
+    pub fn config(mut self, config: (&'static str, &'static str)) -> Setup {
+        self.configs.push(config);
+        self
+    }
+
+    /// Puts another topic beside [`SICK`].
+    pub fn topic(mut self, name: &'static str) -> Setup {
+        self.topics.push(name);
+        self
+    }
+
+    /// Starts the broker, with its topics empty.
+    pub fn start(self) -> Rig {
+        let disk = FaultFs::mount();
+        let mut rig = Rig { larch: self.larch.log_dirs([disk.path()]).start(), disk };
+        for topic in self.topics {
+            rig.larch.connect().create_topic(topic, 1, &self.configs);
+        }
+        let both = [rig.sick_dir(), rig.well_dir()];
+        rig.larch.reconfigure(|setup| setup.log_dirs(both));
+        rig.larch.restart();
+        rig.larch.connect().create_topic(WELL, 1, &[]);
+        assert!(rig.well_dir().join("well-0").is_dir(), "the emptier directory takes the topic");
+        rig
+    }
+
+    /// Starts the broker, with [`RECORDS`] in [`SICK`].
+    pub fn filled(self) -> Rig {
+        let rig = self.start();
+        append(&rig.larch, SICK, 0..RECORDS);
+        rig
+    }
+}
+
+impl Rig {
+    pub fn setup() -> Setup {
+        Setup { larch: patient_broker(), topics: vec![SICK], configs: Vec::new() }
+    }
+
+    pub fn sick_dir(&self) -> PathBuf {
+        self.disk.path()
+    }
+
+    pub fn well_dir(&self) -> PathBuf {
+        self.larch.dir().join("healthy")
+    }
+
+    /// The segment of [`SICK`] that begins at `base`, as the broker names it.
+    pub fn segment(&self, base: i64) -> PathBuf {
+        self.sick_dir().join(format!("sick-0/{base:020}.log"))
+    }
+
+    /// Where in that segment the batch that holds `offset` lies.
+    pub fn bytes_of_batch(&self, base: i64, offset: i64) -> Range<u64> {
+        let mut bytes = 0..0;
+        for header in headers_in(&fs::read(self.disk.backing(self.segment(base))).unwrap()) {
+            bytes = bytes.end..bytes.end + header.batch_bytes as u64;
+            if header.end_offset().to_wire() > offset {
+                return bytes;
+            }
+        }
+        panic!("the segment at {base} does not hold {offset}");
+    }
+
+    /// The sick directory's `larch_log_dir_<name>`.
+    pub fn metric(&self, name: &str) -> u64 {
+        self.larch.dir_metric(&self.sick_dir(), name)
+    }
+
+    pub fn state(&self) -> &'static str {
+        self.larch.dir_state(&self.sick_dir())
+    }
+
+    #[track_caller]
+    pub fn wait_state(&self, state: &str) {
+        self.larch.wait_dir_state(&self.sick_dir(), state);
+    }
+
+    /// Waits for the sick directory to go offline, asserts that it did so once and for `cause`,
+    /// and returns the reason in the one error line.
+    #[track_caller]
+    pub fn wait_offline(&self, cause: &str) -> String {
+        self.wait_state("offline");
+        let errors = self.larch.logged("ERROR");
+        let [error] = &errors[..] else { panic!("not one error: {errors:?}") };
+        let dir = self.sick_dir();
+        let labels = [("dir", dir.to_str().unwrap()), ("cause", cause)];
+        assert_eq!(
+            self.larch.metric("larch_log_dir_failures_total", &labels),
+            Some(1.0),
+            "{error}"
+        );
+        assert_eq!((self.metric("failures_total"), self.metric("online")), (1, 0));
+        assert_eq!(self.larch.dir_state(&self.well_dir()), "online");
+        error.strip_prefix("the log directory is offline: ").expect(error).to_owned()
+    }
+
+    /// Waits until the sick directory has twice begun its upkeep, which asks for its free room. By
+    /// then the health manager has judged what it had heard, and the marks have been saved.
+    #[track_caller]
+    pub fn wait_upkeep(&self) {
+        let asked = || self.disk.count(&[Op::Space], "").calls;
+        let before = asked();
+        wait_until("the directory's upkeep", || {
+            assert_ne!(self.state(), "offline");
+            asked() >= before + 2
+        });
+    }
+
+    /// Asserts that nothing so far takes a directory offline.
+    #[track_caller]
+    pub fn assert_stays_online(&self) {
+        self.wait_upkeep();
+        self.larch.assert_no_errors();
+        assert_eq!([self.state(), self.larch.dir_state(&self.well_dir())], ["online"; 2]);
+    }
+
+    /// Brings the sick directory back with `dir online`.
+    #[track_caller]
+    pub fn bring_online(&self) {
+        self.larch.dir_online(&self.sick_dir()).success();
+        assert_eq!(self.state(), "online");
+    }
+
+    /// Starts the broker again with this `io_timeout`.
+    pub fn set_io_timeout(&mut self, limit: Duration) {
+        let limit = format!("{}ms", limit.as_millis());
+        self.larch.reconfigure(|setup| setup.env("LARCH_HEALTH__IO_TIMEOUT", &limit));
+        self.larch.restart();
+    }
+
+    /// Cuts the sick disk's power, kills the broker, and starts both again.
+    pub fn cut_power_and_restart(&mut self) {
+        self.disk.cut_power();
+        self.larch.kill();
+        self.disk.clear_all();
+        self.larch.restart();
+    }
+
+    /// Runs `work`. Before, during and after it, [`WELL`] is written to and read on both listeners,
+    /// and no request may fail.
+    pub fn while_the_other_serves<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (larch, mut connection) = (&self.larch, self.larch.connect());
+        let mut next = connection.offsets(WELL, 0).end;
+        let mut round_trip = move || {
+            assert_eq!(connection.produce(WELL, 0, batch_for(next..next + 1)), Ok(next));
+            let transport = Transport::BOTH[next as usize % 2];
+            assert_eq!(fetch(larch, transport, WELL, next), Ok(next..next + 1));
+            next += 1;
+        };
+        round_trip();
+        thread::scope(|scope| {
+            let (_working, done) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                while done.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout)
+                {
+                    round_trip();
+                }
+                round_trip();
+            });
+            work()
+        })
+    }
+}
