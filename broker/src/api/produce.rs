@@ -10,7 +10,7 @@ use larch_protocol::frame::RequestHead;
 use larch_protocol::wire::produce_request::PartitionProduceData;
 use larch_protocol::wire::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use larch_protocol::wire::{
-    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse,
+    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, StrBytes,
 };
 use larch_protocol::{ErrorCode, message, now_ms};
 use tokio::time::{Instant, timeout_at};
@@ -42,7 +42,8 @@ pub fn produce(client: &Client, head: RequestHead, request: ProduceRequest) -> A
             (index, admitted.map(|(replica, batch)| replica.append(batch)))
         };
         let partitions: Vec<_> = topic.partition_data.into_iter().map(queue).collect();
-        queued.push((topic.name, partitions));
+        // A copy, since the decoded name would keep the whole frame in memory until the reply.
+        queued.push((StrBytes::from(topic.name.as_str()), partitions));
     }
 
     Box::pin(async move {

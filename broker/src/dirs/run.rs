@@ -61,9 +61,10 @@ impl Threads {
     }
 
     pub(super) fn stop(&self) {
-        self.stopped.send_replace(true);
-        self.readers.close();
+        // First, so that no task which hears of the stop can still start a job.
         self.workers.stop();
+        self.readers.close();
+        self.stopped.send_replace(true);
     }
 }
 

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use bytes::{Bytes, BytesMut};
 use tokio::sync::Notify;
 
 #[derive(Debug)]
@@ -65,6 +66,21 @@ impl Budget {
         let fits = |used: usize| Some(used + bytes).filter(|&after| after <= limit);
         self.used_bytes.fetch_update(SeqCst, SeqCst, fits).ok()?;
         Some(Charge { budget: self.clone(), bytes })
+    }
+}
+
+impl Charge {
+    /// Ties as much of this charge as `bytes` is long to them: it is freed with their last slice.
+    pub fn attach(&mut self, bytes: BytesMut) -> Bytes {
+        struct Paid(BytesMut, #[expect(dead_code, reason = "it is held to be dropped")] Charge);
+        impl AsRef<[u8]> for Paid {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        let share = Charge { budget: self.budget.clone(), bytes: self.bytes.min(bytes.len()) };
+        self.bytes -= share.bytes;
+        Bytes::from_owner(Paid(bytes, share))
     }
 }
 

@@ -60,7 +60,7 @@ impl<R: AsyncRead + Unpin> Frames<R> {
         }
 
         let cost = if api == Api::Produce { length } else { length * GROWTH };
-        let charge = self.budget.take(cost + OVERHEAD_BYTES).await;
+        let mut charge = self.budget.take(cost + OVERHEAD_BYTES).await;
         let mut bytes = BytesMut::with_capacity(length);
         bytes.put_slice(&start);
         while bytes.len() < length {
@@ -72,7 +72,8 @@ impl<R: AsyncRead + Unpin> Frames<R> {
                 return Err(cut_short(io::ErrorKind::UnexpectedEof.into()));
             }
         }
-        Ok((Frame { api, head, bytes: bytes.freeze() }, charge))
+        // A batch that has been written or refused costs nothing while its reply waits its turn.
+        Ok((Frame { api, head, bytes: charge.attach(bytes) }, charge))
     }
 
     fn check_length(&self, prefix: [u8; LENGTH_BYTES]) -> Result<usize, Ending> {
