@@ -162,6 +162,14 @@ fn a_sync_that_fails_for_lack_of_room_fails_the_writer_closed_until_it_has_recov
     );
 }
 
+/// The directory's state does not change here, so only the writer itself can refuse what is queued.
+#[test]
+fn a_write_or_sync_that_fails_for_lack_of_memory_fails_the_writer_closed_too() {
+    the_writer_recovers_unaided(Op::Write, Fault::partial_write(SEGMENTS, 5000, Errno::ENOMEM));
+    let failure = Fault::fail(&[Op::Sync], SEGMENTS, Errno::ENOMEM).times(1);
+    the_writer_recovers_unaided(Op::Sync, failure);
+}
+
 #[test]
 fn bytes_that_a_failed_sync_left_in_the_cache_never_count_as_durable() {
     let mut rig = Rig::setup().filled();
