@@ -92,6 +92,8 @@ pub struct DirReplica {
     pub moving_to: Option<String>,
     /// How much of it has been copied there.
     pub moved_bytes: u64,
+    /// Why its last move was given up, if it was.
+    pub move_failure: Option<String>,
 }
 
 /// Records that cannot be served.

@@ -1,12 +1,14 @@
 //! Kafka's requests, a file for each family. This one decodes, dispatches and encodes.
 
+mod admin;
 mod cluster;
 mod configs;
-mod dirs;
 mod fetch;
+mod log_dirs;
 mod lookup;
 mod metadata;
 mod offsets;
+mod placed;
 mod produce;
 mod topics;
 
@@ -96,12 +98,12 @@ pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
         Api::OffsetForLeaderEpoch => answer(client, frame, offsets::for_leader_epoch),
         Api::DescribeConfigs => answer(client, frame, configs::describe),
         Api::AlterConfigs => answer(client, frame, configs::replace),
-        Api::AlterReplicaLogDirs => answer(client, frame, dirs::alter),
-        Api::DescribeLogDirs => answer(client, frame, dirs::describe),
+        Api::AlterReplicaLogDirs => answer(client, frame, log_dirs::alter),
+        Api::DescribeLogDirs => answer(client, frame, log_dirs::describe),
         Api::CreatePartitions => answer(client, frame, topics::create_partitions),
         Api::IncrementalAlterConfigs => answer(client, frame, configs::edit),
         Api::DescribeCluster => answer(client, frame, cluster::describe),
-        Api::LarchAdmin => answer(client, frame, dirs::admin),
+        Api::LarchAdmin => answer(client, frame, admin::admin),
     }
 }
 

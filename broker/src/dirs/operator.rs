@@ -147,5 +147,7 @@ async fn give_up(broker: &Broker, dir: &DirStatus) -> Result<(), Rejection> {
     broker.propose(ForgetDir { sender: broker.sender, dir: id }).await?;
     let dir = dir.path.display();
     tracing::warn!(%dir, "an operator gave up the disk; its replicas start again empty");
+    let made_again = crate::replica::settled(broker, |_| true);
+    let _in_time_or_not = tokio::time::timeout(CONTROLLER_PATIENCE, made_again).await;
     Ok(())
 }

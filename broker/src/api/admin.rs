@@ -1,0 +1,122 @@
+//! Larch's own admin request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use larch_controller::{RaiseLeaderEpochs, Rejection};
+use larch_protocol::admin::{
+    Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
+};
+use larch_protocol::{ErrorCode, Offset, PartitionIndex, message};
+
+use super::Client;
+use super::placed::{Placed, move_replica, partition, placed};
+use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::dirs::{DirStatus, operator};
+use crate::{moves, replica};
+
+pub async fn admin(
+    client: Arc<Client>,
+    request: LarchAdminRequest,
+    _version: i16,
+) -> LarchAdminResponse {
+    let broker = &client.broker;
+    let refusal = match request.content() {
+        Ok(command) => obey(broker, command).await.err(),
+        Err(why) => {
+            Some(Rejection::new(ErrorCode::INVALID_REQUEST, format!("unknown command: {why:.200}")))
+        }
+    };
+    let error = refusal.as_ref().map_or(ErrorCode::NONE, |it| it.code);
+    LarchAdminResponse::new(&Outcome {
+        error,
+        message: refusal.map(|it| it.message),
+        dirs: list(broker),
+    })
+}
+
+async fn obey(broker: &Broker, command: Command) -> Result<(), Rejection> {
+    match command {
+        Command::ListDirs => Ok(()),
+        Command::OnlineDir { path, new: false } => operator::online(broker, &path).await,
+        Command::OnlineDir { path, new: true } => operator::replace(broker, &path).await,
+        Command::OfflineDir { path } => operator::offline(broker, &path).await,
+        Command::DrainDir { path } => operator::drain(broker, &path).await,
+        Command::ForgetDir { path } => operator::forget(broker, &path).await,
+        Command::MoveReplica { topic, partition, path } => {
+            move_replica(broker, &topic, partition, &path).await
+        }
+        Command::CancelMove { topic, partition: index } => {
+            moves::cancel(broker, partition(broker, &topic, index)?).await
+        }
+        Command::Elect { topic, partition: index } => elect(broker, &topic, index).await,
+        other => {
+            Err(Rejection::new(ErrorCode::INVALID_REQUEST, format!("{other:?} is not served")))
+        }
+    }
+}
+
+async fn elect(broker: &Broker, topic: &str, index: PartitionIndex) -> Result<(), Rejection> {
+    let id = partition(broker, topic, index)?;
+    if broker.image().partition(id).is_some_and(|it| replica::is_lost(broker, id, it)) {
+        let why = format!("the replica on broker {} is offline", broker.node());
+        return Err(Rejection::new(ErrorCode::KAFKA_STORAGE_ERROR, why));
+    }
+    let raise = RaiseLeaderEpochs { sender: broker.sender, partitions: vec![id] };
+    broker.propose(raise).await?.into_iter().collect::<Result<(), _>>()?;
+    let settled = replica::settled(broker, |name| name == topic);
+    let _in_time_or_not = tokio::time::timeout(CONTROLLER_PATIENCE, settled).await;
+    Ok(())
+}
+
+fn list(broker: &Broker) -> Vec<Dir> {
+    let (image, dirs) = (broker.image(), broker.dirs.described(broker));
+    let replicas = placed(broker, &image);
+    let path_of = |dir: &DirStatus| dir.path.to_string_lossy().into_owned();
+    let paths: HashMap<_, _> =
+        dirs.iter().filter_map(|dir| Some((dir.id?, path_of(dir)))).collect();
+    let replica = |it: &Placed<'_>| {
+        message!(DirReplica {
+            topic: it.topic.name.clone(),
+            partition: it.id.index,
+            bytes: it.bytes,
+            moving_to: it.moving.and_then(|(pending, _)| paths.get(&pending.target).cloned()),
+            moved_bytes: it
+                .moving
+                .and_then(|(_, progress)| progress)
+                .map_or(0, |it| it.copied_bytes),
+        })
+    };
+    let describe = |dir: &DirStatus| {
+        let here = || replicas.iter().filter(|it| Some(it.dir) == dir.id);
+        message!(Dir {
+            broker: broker.node(),
+            path: path_of(dir),
+            state: dir.state.name().to_owned(),
+            reason: dir.reason.clone(),
+            recovering: dir.opening || dir.run.is_some() && here().any(|it| it.recovering),
+            total_bytes: dir.space().map(|space| space.total_bytes),
+            free_bytes: dir.space().map(|space| space.free_bytes),
+            replicas: here().map(replica).collect(),
+            damage: damage_in(broker, dir),
+        })
+    };
+    dirs.iter().map(describe).collect()
+}
+
+fn damage_in(broker: &Broker, dir: &DirStatus) -> Vec<DamagedRange> {
+    let mut ranges = Vec::new();
+    for log in dir.logs() {
+        ranges.extend(log.damage().into_iter().map(|damage| {
+            message!(DamagedRange {
+                broker: broker.node(),
+                topic: log.name().topic.clone(),
+                partition: log.name().id.index,
+                first_offset: damage.offsets.start,
+                last_offset: Offset(damage.offsets.end.0.saturating_sub(1)),
+                cause: damage.cause.to_string(),
+            })
+        }));
+    }
+    ranges
+}
