@@ -23,6 +23,8 @@ pub struct Broker {
     pub config: Arc<Config>,
     pub topic_defaults: TopicDefaults,
     pub controller: Controller,
+    /// How long [`Broker::propose`] waits.
+    pub controller_patience: Duration,
     /// This process, as the controller knows it.
     pub sender: Sender,
     pub dirs: Dirs,
@@ -46,6 +48,6 @@ impl Broker {
     }
 
     pub async fn propose<P: Proposal>(&self, proposal: P) -> Result<P::Output, Rejection> {
-        self.controller.propose(proposal, CONTROLLER_PATIENCE).await
+        self.controller.propose(proposal, self.controller_patience).await
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 use larch_controller::{Controller, FORMAT_VERSION, Options, RegisterBroker};
 use larch_protocol::ProducerId;
-use larch_storage::disk::RealDisk;
+use larch_storage::disk::{Disk, RealDisk};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
@@ -32,12 +32,9 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let mut background = JoinSet::new();
     let (broker, listeners) = tokio::select! {
-        started = start(Arc::new(config), &mut background) => started?,
+        started = start(config, Arc::new(RealDisk), CONTROLLER_PATIENCE, &mut background) => started?,
         () = either(&mut stop) => return Ok(()),
     };
-    background.spawn(dirs::publish(broker.clone()));
-    background.spawn(replica::follow_metadata(broker.clone()));
-    background.spawn(moves::run(broker.clone()));
     background.spawn(reload_on(hangups, file, broker.clone()));
 
     let outcome = tokio::select! {
@@ -54,11 +51,14 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
     outcome
 }
 
-async fn start(
-    config: Arc<Config>,
+/// Starts all of a node but its signals, and gives its listeners bound and not yet served.
+pub(crate) async fn start(
+    config: Config,
+    disk: Arc<dyn Disk>,
+    controller_patience: Duration,
     background: &mut JoinSet<()>,
 ) -> anyhow::Result<(Arc<Broker>, Vec<Listener>)> {
-    let (disk, metrics) = (Arc::new(RealDisk), Arc::new(Metrics::default()));
+    let (config, metrics) = (Arc::new(config), Arc::new(Metrics::default()));
     let descriptors = raise_descriptor_limit()?;
     let setup =
         Setup { disk: disk.clone(), config: config.clone(), metrics: metrics.clone(), descriptors };
@@ -96,10 +96,14 @@ async fn start(
         ready: false.into(),
         config,
         controller,
+        controller_patience,
         dirs,
         metrics,
     });
     started.get_or_init(|| broker.clone());
+    background.spawn(dirs::publish(broker.clone()));
+    background.spawn(replica::follow_metadata(broker.clone()));
+    background.spawn(moves::run(broker.clone()));
     Ok((broker, listeners))
 }
 

@@ -5,6 +5,8 @@
 
 mod drain;
 mod mover;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -73,6 +73,8 @@ pub(super) async fn carry_out(broker: &Broker, id: PartitionId, pending: Move) {
         }
     }
     drop(turn);
+    // The staging folder may have been made after its directory last looked at the metadata.
+    broker.dirs.run(pending.target).inspect(|target| target.attention.notify_one());
 }
 
 /// Repeats a proposal that is safe to repeat until its outcome is known.
@@ -118,10 +120,8 @@ impl Mover<'_> {
     async fn attempt(&self) -> Result<Arc<DirRun>, Setback> {
         let (source, target) = self.ends()?;
         let arrival = Arrival { id: self.id, move_id: self.pending.id.0 };
-        if target.dir.arrivals().contains(&(arrival, true)) {
-            return Err(Setback::Passing);
-        }
         let staging = on_target(&target, move |run| run.dir.stage(arrival)).await?;
+        let staging = staging.ok_or(Setback::Passing)?;
         let copy = Copy { reader: Copier::new(source.log.clone()), staging };
         let copy = tokio::select! {
             copy = self.catch_up(copy, &source, &target) => copy?,
@@ -203,7 +203,10 @@ impl Mover<'_> {
         let frozen = source.dir.on(Lane::Admin, move || dir.witness().heard(log.freeze())).await?;
         frozen.map_err(|_| Setback::Passing)?;
         while !copy.staging.is_whole() {
-            copy = self.step(copy, source, target).await?.0;
+            let bytes;
+            (copy, bytes) = self.step(copy, source, target).await?;
+            // Appends are waiting, so whichever move comes next waits for these bytes.
+            self.broker.moves.book(bytes.unwrap_or(0));
         }
         Ok(())
     }
@@ -226,8 +229,11 @@ impl Mover<'_> {
         let needed = progress.total_bytes.saturating_sub(progress.copied_bytes) + bytes as u64;
         let write = move |run: &DirRun| {
             let workers = &run.threads.workers;
-            let fits =
-                bytes == 0 || workers.measure(&run.dir) && workers.room().spare_bytes() > needed;
+            // Where the volume cannot be asked, its last answer stands.
+            let fits = bytes == 0 || {
+                workers.measure(&run.dir);
+                workers.room().spare_bytes() > needed
+            };
             Ok(fits.then(|| staging.apply(piece).map(|()| staging)).transpose()?)
         };
         let staging = on_target(target, write).await?;

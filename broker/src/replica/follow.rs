@@ -1,6 +1,7 @@
 //! The tasks that follow the metadata: one for each open directory, so that a slow disk holds up
 //! only its own replicas.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,8 +95,11 @@ async fn confirm_deletions(broker: Arc<Broker>) {
         for dir in image.broker(broker.node()).iter().flat_map(|known| &known.dirs) {
             match broker.dirs.run(dir.id).filter(|_| !topics.is_empty()) {
                 Some(run) => {
-                    let held = run.dir.replicas();
-                    topics.retain(|&topic| held.iter().all(|it| it.id.topic != topic));
+                    // In this order, since a promotion turns an arrival into a replica.
+                    let arriving = run.dir.arrivals().into_iter().map(|(it, _)| it.id.topic);
+                    let held = run.dir.replicas().into_iter().map(|it| it.id.topic);
+                    let present: HashSet<_> = arriving.chain(held).collect();
+                    topics.retain(|topic| !present.contains(topic));
                 }
                 None => topics.clear(),
             }

@@ -26,6 +26,8 @@ pub(super) struct Reconciler<'a> {
     open: HashMap<PartitionId, Arc<Replica>>,
     /// Replicas that the metadata places here and the disk lacks. Each is reported once.
     missing: HashSet<PartitionId>,
+    /// Replicas whose removal failed, perhaps after the directory had let go of them.
+    half_removed: Vec<PartitionId>,
     /// Whether all that this pass set out to do is done.
     finished: bool,
 }
@@ -41,14 +43,15 @@ struct Wanted<'a> {
 
 impl<'a> Reconciler<'a> {
     pub(super) fn new(broker: &'a Broker, run: &'a Arc<DirRun>) -> Self {
-        Reconciler { broker, run, open: HashMap::new(), missing: HashSet::new(), finished: true }
+        let (open, missing, half_removed) = Default::default();
+        Reconciler { broker, run, open, missing, half_removed, finished: true }
     }
 
     /// Returns whether it is done, or should be run again shortly.
     pub(super) async fn pass(&mut self) -> bool {
         self.finished = true;
         // Listed first, so that the image knows of every move that made one of them.
-        let arrivals = self.run.dir.arrivals();
+        let earlier = self.run.dir.arrivals();
         let (image, node) = (self.broker.image(), self.broker.node());
         let (mut here, mut unplaced) = (Vec::new(), Vec::new());
         for topic in image.topics() {
@@ -64,7 +67,7 @@ impl<'a> Reconciler<'a> {
         }
         // Removing comes first: it frees room, and the name of a topic that was made again.
         self.remove(&image).await;
-        let arriving = self.receive(&image, arrivals).await;
+        let arriving = self.receive(&image, &earlier).await;
         here.retain(|it| !arriving.contains(&it.id));
         self.open(&here).await;
         self.lead(&here).await;
@@ -73,7 +76,8 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn remove(&mut self, image: &Image) {
-        let mut steps = Vec::new();
+        let retried = self.half_removed.iter().filter(|&&id| !self.run.dir.holds(id));
+        let mut doomed: Vec<_> = retried.map(|&id| (id, true)).collect();
         for ReplicaName { id, .. } in self.run.dir.replicas() {
             let partition = image.partition(id);
             let delete = match partition.and_then(|it| it.replica(self.broker.node())) {
@@ -92,12 +96,17 @@ impl<'a> Reconciler<'a> {
                     partition.is_some() || image.is_deleted(id.topic) || self.open.contains_key(&id)
                 }
             };
-            steps.push(self.step(move |dir| match delete {
+            doomed.push((id, delete));
+        }
+        let steps = doomed.into_iter().map(|(id, delete)| {
+            let removed = self.step(move |dir| match delete {
                 true => dir.delete_log(id),
                 false => dir.set_aside(id, "the metadata has never heard of it"),
-            }));
-        }
-        self.finished &= join_all(steps).await.iter().all(Option::is_some);
+            });
+            async move { removed.await.is_none().then_some(id) }
+        });
+        self.half_removed = join_all(steps).await.into_iter().flatten().collect();
+        self.finished &= self.half_removed.is_empty();
         self.open.retain(|&id, _| self.run.dir.holds(id));
     }
 
@@ -106,21 +115,23 @@ impl<'a> Reconciler<'a> {
     async fn receive(
         &mut self,
         image: &Image,
-        arrivals: Vec<(Arrival, bool)>,
+        earlier: &[(Arrival, bool)],
     ) -> HashSet<PartitionId> {
         let mut waiting = HashSet::new();
-        for (arrival @ Arrival { id, move_id }, busy) in arrivals {
+        // Listed again, so that no commit in the image lacks its copy.
+        for (arrival @ Arrival { id, move_id }, busy) in self.run.dir.arrivals() {
             let replica = image.partition(id).and_then(|it| it.replica(self.broker.node()));
             let committed = replica.is_some_and(|it| it.moved_by == Some(MoveId(move_id)));
             let pending = replica.and_then(|it| it.moving).is_some_and(|it| it.id.0 == move_id);
+            let given_up = !pending && earlier.iter().any(|&(known, _)| known == arrival);
             let settle = move |dir: &LogDir| match committed {
-                true => dir.promote(arrival),
+                true => dir.promote(arrival).map(|()| true),
                 false => dir.discard(arrival),
             };
             if committed {
                 self.open.remove(&id);
             }
-            if (committed || !pending) && (busy || self.step(settle).await.is_none()) {
+            if (committed || given_up) && (busy || self.step(settle).await != Some(true)) {
                 self.finished = false;
                 waiting.extend(committed.then_some(id));
             }
@@ -135,9 +146,9 @@ impl<'a> Reconciler<'a> {
             match self.open.get(&it.id) {
                 Some(replica) if replica.log.check_open().is_ok() => replica.configure(it.settings),
                 // The image is out of date, and the next pass will remove it.
-                Some(replica) if replica.has_moved() || replica.is_paused() => {
-                    self.finished = false
-                }
+                Some(replica) if replica.has_moved() => self.finished = false,
+                // Even from an earlier run of this directory: its commit may yet take effect.
+                _ if self.is_leaving(it.id) => self.finished = false,
                 _ if self.run.dir.holds(it.id) => {
                     let (run, id, config) = (self.run.clone(), it.id, log_config(&it.settings));
                     steps.push((it, self.step(move |_| recover(&run, id, config))));
@@ -154,6 +165,13 @@ impl<'a> Reconciler<'a> {
             }
         }
         self.take_logs(steps).await;
+    }
+
+    fn is_leaving(&self, id: PartitionId) -> bool {
+        self.broker
+            .replicas
+            .get(id)
+            .is_some_and(|it| it.is_paused() && it.dir.id() == self.run.id())
     }
 
     async fn lead(&mut self, wanted: &[Wanted<'_>]) {
@@ -175,7 +193,10 @@ impl<'a> Reconciler<'a> {
             steps.push(async move {
                 replica.lead(epoch).await.ok()?;
                 let (mut served, image) = (broker.replicas.served.write(), broker.image());
-                let current = image.partition(id)?.replica(broker.node())?.dir == Some(run.id());
+                // The directory alone would not show a move away and back.
+                let copy =
+                    |it: &Partition| it.replica(broker.node()).map(|it| (it.dir, it.moved_by));
+                let current = copy(image.partition(id)?) == copy(partition);
                 current.then(|| {
                     moving_in.inspect(|source| source.hand_over(replica));
                     served.insert(id, replica.clone());

@@ -9,6 +9,7 @@ use larch_protocol::PartitionId;
 
 use super::{Held, LogDir, clear_away, names};
 use crate::files::{Slots, remove_tree, sync_folder};
+use crate::log::location::Location;
 use crate::log::{Manifest, Staging};
 use crate::{Op, StorageError};
 
@@ -23,15 +24,25 @@ pub struct Arrival {
 
 impl LogDir {
     /// Makes an empty staging folder, in place of what an earlier try of the same move left.
-    pub fn stage(&self, arrival: Arrival) -> Result<Staging, StorageError> {
-        let folder = self.root.join(names::staging(arrival));
-        let location = self.location(&folder);
-        let before = self.arrivals.lock().insert(arrival, Arc::downgrade(&location));
-        assert!(before.is_none_or(|it| it.strong_count() == 0), "{arrival:?} is staged twice");
-        remove_tree(&*self.disk, &folder)?;
-        self.disk.create_folder(&folder).map_err(Op::Create.on(&folder))?;
+    /// `None` means that that one is still being written or removed.
+    pub fn stage(&self, arrival: Arrival) -> Result<Option<Staging>, StorageError> {
+        let Some(location) = self.claim(arrival) else { return Ok(None) };
+        let folder = location.folder();
+        remove_tree(&*self.disk, folder)?;
+        self.disk.create_folder(folder).map_err(Op::Create.on(folder))?;
         sync_folder(&*self.disk, &self.root)?;
-        Ok(Staging::new(location))
+        Ok(Some(Staging::new(location)))
+    }
+
+    /// Takes a staging folder for as long as the result lives, unless somebody has it.
+    fn claim(&self, arrival: Arrival) -> Option<Arc<Location>> {
+        let mut arrivals = self.arrivals.lock();
+        let holder = arrivals.entry(arrival).or_default();
+        (holder.strong_count() == 0).then(|| {
+            let location = self.location(&self.root.join(names::staging(arrival)));
+            *holder = Arc::downgrade(&location);
+            location
+        })
     }
 
     /// The staging folders, each with whether it is being written. Never waits for the disk.
@@ -48,11 +59,13 @@ impl LogDir {
         arriving || self.holds(id)
     }
 
-    /// Removes the staging folder of a move that will never be committed.
-    pub fn discard(&self, arrival: Arrival) -> Result<(), StorageError> {
-        remove_tree(&*self.disk, &self.root.join(names::staging(arrival)))?;
+    /// Removes the staging folder of a move that will never be committed. `false` means that it is
+    /// still being written, and stays.
+    pub fn discard(&self, arrival: Arrival) -> Result<bool, StorageError> {
+        let Some(location) = self.claim(arrival) else { return Ok(false) };
+        remove_tree(&*self.disk, location.folder())?;
         self.arrivals.lock().remove(&arrival);
-        Ok(())
+        Ok(true)
     }
 
     /// Makes the copy of a committed move the replica, in place of any that an earlier move away

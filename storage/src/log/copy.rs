@@ -12,7 +12,7 @@ use larch_protocol::Offset;
 use super::checkpoint::Picture;
 use super::index::{Index, IndexFile, Span};
 use super::lookup::{Patience, ReadError, checked_batches, read_bytes, with_index};
-use super::manifest::{Cause, Damage, Extent};
+use super::manifest::{Cause, Damage, Extent, Manifest};
 use super::segment::Segment;
 use super::{Log, LogError};
 
@@ -59,14 +59,17 @@ pub struct Copier {
     log: Arc<Log>,
     /// By base offset. A truncation replaces a segment, so each is known by its identity.
     begun: BTreeMap<Offset, Begun>,
-    end: Offset,
     finished: bool,
 }
 
 struct Begun {
     segment: Arc<Segment>,
     copied_bytes: u64,
+    /// The offset after what has been copied.
+    end: Offset,
     sealed: bool,
+    /// Whether its file has been found to end too soon.
+    short: bool,
 }
 
 impl Log {
@@ -88,17 +91,18 @@ impl Log {
 impl Copier {
     /// Starts at the log's first segment.
     pub fn new(log: Arc<Log>) -> Copier {
-        Copier { log, begun: BTreeMap::new(), end: Offset(0), finished: false }
+        Copier { log, begun: BTreeMap::new(), finished: false }
     }
 
     /// Never waits for the disk.
     pub fn progress(&self) -> Progress {
         let live = self.begun.values().filter(|begun| !begun.segment.is_retired());
         let positions = self.log.positions();
+        let end = live.clone().map(|begun| begun.end).fold(positions.start, Offset::max);
         Progress {
             copied_bytes: live.map(|begun| begun.copied_bytes).sum(),
             total_bytes: self.log.size_bytes(),
-            offset_lag: positions.end - self.end.max(positions.start),
+            offset_lag: positions.end - end,
         }
     }
 
@@ -106,7 +110,7 @@ impl Copier {
     /// makes the copy a whole log of the next generation.
     pub fn read(&mut self) -> Result<Option<Piece>, ReadError> {
         loop {
-            if matches!(self.log.check_open(), Err(LogError::Closed | LogError::Failed(_))) {
+            if self.log.check_open().is_err() || self.log.location.failed_sync.get().is_some() {
                 return Err(ReadError::Changed);
             }
             match self.step() {
@@ -134,13 +138,18 @@ impl Copier {
         }
 
         for (at, segment) in segments.iter().enumerate() {
-            let fresh = || Begun { segment: segment.clone(), copied_bytes: 0, sealed: false };
+            let fresh = || Begun {
+                segment: segment.clone(),
+                copied_bytes: 0,
+                end: segment.base,
+                sealed: false,
+                short: false,
+            };
             let begun = self.begun.entry(segment.base).or_insert_with(fresh);
             if begun.sealed {
                 continue;
             }
-            if let Some((step, end)) = begun.next_bytes()? {
-                self.end = end;
+            if let Some(step) = begun.next_bytes()? {
                 return Ok(Some(step));
             }
             if at + 1 < segments.len() || frozen {
@@ -155,20 +164,26 @@ impl Copier {
         }
         let mut picture = self.log.picture(&self.log.writer.lock()).0;
         picture.indexes.clear();
+        // What could not be read is zeros in the copy. Under its old cause it would look healed,
+        // and its whole segment would be read again while appends wait.
+        let Manifest { sealed, open, .. } = &mut picture.manifest;
+        let damage = sealed.iter_mut().chain([open]).flat_map(|extent| &mut extent.damage);
+        damage.filter(|it| !it.bytes.is_empty()).for_each(|it| it.cause = Cause::Checksum);
         picture.manifest.generation = picture.manifest.generation.next();
         Ok(Some(Step::Finish(Box::new(picture))))
     }
 }
 
 impl Begun {
-    /// The next run of spans, and the offset after it. A span that has grown is read again whole,
-    /// since its headers are checked as one.
-    fn next_bytes(&mut self) -> Result<Option<(Step, Offset)>, ReadError> {
-        let (segment, copied) = (&self.segment, self.copied_bytes);
+    /// The next run of spans. A span that has grown is read again whole, since its
+    /// headers are checked as one.
+    fn next_bytes(&mut self) -> Result<Option<Step>, ReadError> {
+        let (segment, copied, short) = (&self.segment, self.copied_bytes, self.short);
         let spans = with_index(segment, Patience::Wait, |index, extent| {
             let readable = |span: &Span| {
-                let mut lost = extent.damage.iter().filter(|it| it.cause != Cause::Checksum);
-                lost.all(|damage| !damage.bytes.contains(&span.bytes().start))
+                let mut lost =
+                    extent.damage.iter().filter(|it| short || it.cause != Cause::Checksum);
+                !lost.any(|it| it.offsets.start <= span.base && span.end() <= it.offsets.end)
             };
             let rest = &index.spans[index.spans.partition_point(|it| it.bytes().end <= copied)..];
             let mut run: Vec<Span> = Vec::new();
@@ -186,13 +201,16 @@ impl Begun {
         })?;
         let Some((first, last)) = spans.first().zip(spans.last()) else { return Ok(None) };
         let position = first.bytes().start;
-        let bytes = read_bytes(segment, position..last.bytes().end, Patience::Wait)?;
+        let bytes = read_bytes(segment, position..last.bytes().end, Patience::Wait);
+        // A missing range that was known to be rotten keeps that cause.
+        self.short |= matches!(bytes, Err(ReadError::Changed));
+        let bytes = bytes?;
         for span in &spans {
             let within = span.bytes().start - position..span.bytes().end - position;
             verify(segment, span, &bytes[within.start as usize..within.end as usize]);
         }
-        self.copied_bytes = last.bytes().end;
-        Ok(Some((Step::Write { base: segment.base, position, bytes }, last.end())))
+        (self.copied_bytes, self.end) = (last.bytes().end, last.end());
+        Ok(Some(Step::Write { base: segment.base, position, bytes }))
     }
 }
 

@@ -4,6 +4,7 @@ mod crashes;
 mod damage;
 mod directory;
 mod model;
+mod moves;
 mod properties;
 mod real_disk;
 mod rig;
