@@ -25,7 +25,8 @@ pub async fn follow_metadata(broker: Arc<Broker>) {
         started.retain(|run| !run.threads.is_stopped());
         let runs: Vec<_> =
             dirs.borrow_and_update().iter().filter_map(|it| it.run.clone()).collect();
-        for run in runs {
+        // A run that has stopped is still listed for a moment, and must get no second task.
+        for run in runs.into_iter().filter(|run| !run.threads.is_stopped()) {
             if !started.iter().any(|known| Arc::ptr_eq(known, &run)) {
                 started.push(run.clone());
                 tasks.spawn(follow(broker.clone(), run));
