@@ -26,6 +26,7 @@ impl LogDir {
     /// Makes an empty staging folder, in place of what an earlier try of the same move left.
     /// `None` means that that one is still being written or removed.
     pub fn stage(&self, arrival: Arrival) -> Result<Option<Staging>, StorageError> {
+        self.check_mounted()?;
         let Some(location) = self.claim(arrival) else { return Ok(None) };
         let folder = location.folder();
         remove_tree(&*self.disk, folder)?;

@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use larch_protocol::{DirId, Offset};
+use larch_storage::disk::Disk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::log::{CacheLimits, Cause, Copier, Log, LogError, Patience, ReadError, Staging};
 use larch_storage::{Arrival, LogDir, Op};
@@ -286,4 +287,13 @@ fn a_staging_folder_is_neither_staged_again_nor_discarded_while_it_is_written() 
     assert!(target.discard(arrival()).unwrap());
     assert_eq!((target.arrivals(), target.replicas()), (vec![], vec![]));
     assert!(rig.disk.files(TARGET).iter().all(|path| path.parent() == Some(TARGET.as_ref())));
+}
+
+#[test]
+fn nothing_is_staged_in_a_bare_mount_point() {
+    let rig = eight_batches();
+    rig.disk.erase(ROOT);
+    create_folders(&rig.disk, ROOT.as_ref()).unwrap();
+    assert!(rig.dir.stage(arrival()).is_err());
+    assert_eq!(rig.disk.list(ROOT.as_ref()).unwrap(), []);
 }
