@@ -80,6 +80,7 @@ fn list(broker: &Broker) -> Vec<Dir> {
             topic: it.topic.name.clone(),
             partition: it.id.index,
             bytes: it.bytes,
+            move_failure: broker.moves.failure(it.id),
             moving_to: it.moving.and_then(|(pending, _)| paths.get(&pending.target).cloned()),
             moved_bytes: it
                 .moving

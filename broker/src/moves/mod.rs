@@ -33,17 +33,36 @@ pub struct Moves {
     paid_until: Mutex<Instant>,
     turns: Semaphore,
     progress: Mutex<HashMap<(PartitionId, MoveId), Progress>>,
+    /// Why each partition's last move was given up.
+    failures: Mutex<HashMap<PartitionId, String>>,
 }
 
 impl Moves {
     pub fn new(bytes_per_second: u64) -> Moves {
         let (paid_until, turns) = (Instant::now().into(), Semaphore::new(AT_ONCE));
-        Moves { bytes_per_second, paid_until, turns, progress: Mutex::default() }
+        Moves {
+            bytes_per_second,
+            paid_until,
+            turns,
+            progress: Mutex::default(),
+            failures: Mutex::default(),
+        }
     }
 
     /// `None` until the move has begun to copy.
     pub fn progress(&self, id: PartitionId, pending: Move) -> Option<Progress> {
         self.progress.lock().get(&(id, pending.id)).copied()
+    }
+
+    /// Why this process gave up the partition's last move, if it did.
+    pub fn failure(&self, id: PartitionId) -> Option<String> {
+        self.failures.lock().get(&id).cloned()
+    }
+
+    fn note_failure(&self, image: &Image, id: PartitionId, why: String) {
+        let mut failures = self.failures.lock();
+        failures.retain(|&known, _| image.partition(known).is_some());
+        failures.insert(id, why);
     }
 
     /// Books `bytes` against the broker's rate, and returns when the next may be copied.
@@ -86,6 +105,7 @@ pub async fn begin(broker: &Broker, id: PartitionId, to: &DirStatus) -> Result<(
             return refuse(ErrorCode::KAFKA_STORAGE_ERROR, why);
         }
     }
+    broker.moves.failures.lock().remove(&id);
     let [move_id @ .., _, _, _, _, _, _, _, _] = DirId::random().0;
     let (sender, move_id) = (broker.sender, MoveId(u64::from_be_bytes(move_id)));
     broker.propose(BeginMove { sender, partition: id, id: move_id, target }).await

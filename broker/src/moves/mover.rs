@@ -65,8 +65,10 @@ pub(super) async fn carry_out(broker: &Broker, id: PartitionId, pending: Move) {
             Ok(to) => tracing::info!(replica, "moved to {}", to.dir.root().display()),
             Err(Setback::Withdrawn) => {}
             Err(Setback::Passing) => tokio::time::sleep(RETRY_AFTER).await,
+            Err(Setback::Lasting(_)) if !mover.is_pending() => {}
             Err(Setback::Lasting(why)) => {
                 tracing::warn!(replica, "giving up the move: {why}");
+                broker.moves.note_failure(&broker.image(), id, why);
                 let cancel = CancelMove { sender: broker.sender, partition: id, id: pending.id };
                 let _tried_again_if_still_pending = insist(|| broker.propose(cancel.clone())).await;
             }

@@ -6,8 +6,8 @@ use larch_storage::Op;
 use larch_storage::health::State;
 use nix::libc::{EIO, EMFILE, ENOMEM, ENOSPC};
 
-use super::machine::{Caller, Harm, Trap};
-use super::rig::{Death, META, Rig};
+use super::machine::{Caller, Harm, Trap, is_staged};
+use super::rig::{Death, ID, META, Rig};
 use super::sweep::{assert_reached, sweep};
 
 const SOURCE_PARTS: [&str; 2] = ["t-0/", ".deleted"];
@@ -132,6 +132,23 @@ fn a_source_whose_removal_fails_half_way_is_removed_later() {
     let emptying = |op, path: &Path| op == Op::Remove && path.ends_with("manifest.0");
     rig.move_into(&rig.trap(rig.source, Harm::Fail(ENOMEM, 1), 0, emptying)).unwrap();
     assert_eq!(assert_gets_over_it(&mut rig), rig.target);
+}
+
+#[test]
+fn a_move_that_would_fill_its_target_is_given_up_and_says_so_until_the_next_order() {
+    let mut rig = Rig::new(0);
+    let held = rig.trap(rig.target, Harm::Hold, 0, |_, path| is_staged(path));
+    rig.move_into(&held).unwrap();
+    rig.disk.set_capacity(0);
+    held.lift();
+    rig.until("it is given up", |rig| rig.broker().moves.failure(ID).is_some());
+    assert_eq!(rig.broker().moves.failure(ID).unwrap(), "it would fill its target");
+
+    rig.disk.set_capacity(1 << 40);
+    assert_eq!(assert_gets_over_it(&mut rig), rig.source);
+    let stay = rig.dir(rig.source);
+    rig.runtime().block_on(crate::moves::begin(rig.broker(), ID, &stay)).unwrap();
+    assert_eq!(rig.broker().moves.failure(ID), None);
 }
 
 #[test]
