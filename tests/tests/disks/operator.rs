@@ -50,7 +50,10 @@ fn dir_list_shows_states_reasons_space_and_replicas() {
     rig.larch.restart();
     let bytes = rig.disk.backing(rig.segment(0)).metadata().unwrap().len();
     let entry = listed(&rig.larch, &sick);
-    let replicas = json!([{"topic": SICK, "partition": 0, "bytes": bytes, "moving_to": null, "moved_bytes": 0}]);
+    let replicas = json!([{
+        "topic": SICK, "partition": 0, "bytes": bytes,
+        "moving_to": null, "moved_bytes": 0, "move_failure": null,
+    }]);
     let expected = json!({
         "broker": 1, "path": sick, "state": "online", "reason": null, "recovering": false,
         "total_bytes": entry["total_bytes"], "free_bytes": entry["free_bytes"], "replicas": replicas,

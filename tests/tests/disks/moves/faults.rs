@@ -112,7 +112,7 @@ fn a_move_never_fills_its_target() {
     let mut command = move_until(&rig, hold, SICK, &target);
     leave_mib(6);
     rig.disk.clear(hold);
-    command.wait().exited(1).complains(&["sick:0 was not moved", "room"]);
+    command.wait().exited(1).complains(&["sick:0 was not moved", "would fill its target"]);
     wait_only_in(&rig.larch, SICK, &rig.sick_dir());
 
     // What is free now would hold the replica, but not above the reserve.
@@ -124,7 +124,6 @@ fn a_move_never_fills_its_target() {
     moving(&rig.larch, SICK, &target).run().exited(1).complains(&["no room", "reserve"]);
 
     let warnings = rig.larch.logged("WARN");
-    assert!(warnings.iter().any(|it| it.contains("would fill its target")), "{warnings:?}");
     assert!(warnings.iter().all(|it| !it.contains("is full")), "{warnings:?}");
     assert_eq!(rig.larch.dir_state(&target), "online");
     rig.assert_stays_online();

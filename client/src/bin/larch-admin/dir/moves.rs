@@ -1,6 +1,6 @@
 //! `dir move`, `dir cancel` and `dir drain`.
 //!
-//! A broker keeps no history of its moves, so how one ended is read from where its replica is.
+//! How a move ended is read from the broker's listing: where its replica is, and what has failed.
 
 use std::time::Duration;
 
@@ -68,11 +68,10 @@ fn why_not_moved(found: Option<(&LogDir, &DirReplica)>, target: &LogDir) -> Stri
         None if target.state != "online" => {
             format!("the move was given up, as {}", condition(target))
         }
-        None => format!(
-            "the move was cancelled, or given up for lack of room (see the broker's log); \
-             it stays in {}",
-            home.path
-        ),
+        None => match &replica.move_failure {
+            Some(why) => format!("the move was given up, as {why}; it stays in {}", home.path),
+            None => format!("the move was cancelled; it stays in {}", home.path),
+        },
     }
 }
 
