@@ -7,6 +7,7 @@ use std::time::Duration;
 use larch_protocol::tls::{load_certificates, load_private_key, provider};
 use rustls::RootCertStore;
 
+use crate::trust::Trusted;
 use crate::{Error, Result};
 
 /// The settings that every connection shares.
@@ -109,22 +110,18 @@ impl Tls {
 type Trusting = rustls::ConfigBuilder<rustls::ClientConfig, rustls::client::WantsClientCert>;
 
 fn trusting(ca: Option<&Path>) -> Result<Trusting> {
-    let mut roots = RootCertStore::empty();
-    if let Some(path) = ca {
-        for certificate in load_certificates(path).map_err(invalid)? {
-            roots.add(certificate).map_err(|cause| {
-                invalid(format!("cannot trust {}: {cause}; give a CA's PEM file", path.display()))
-            })?;
-        }
-    } else {
-        // With no roots at all, the handshake fails with the message that asks for a CA file.
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    }
     let builder = rustls::ClientConfig::builder_with_provider(provider());
-    Ok(builder
-        .with_safe_default_protocol_versions()
-        .map_err(invalid)?
-        .with_root_certificates(roots))
+    let builder = builder.with_safe_default_protocol_versions().map_err(invalid)?;
+    let Some(path) = ca else {
+        // With no roots at all, the handshake fails with the message that asks for a CA file.
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        return Ok(builder.with_root_certificates(roots));
+    };
+    let trusted = Trusted::new(load_certificates(path).map_err(invalid)?).map_err(|cause| {
+        invalid(format!("cannot trust {}: {cause}; give a CA's PEM file", path.display()))
+    })?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(trusted)))
 }
 
 fn invalid(cause: impl ToString) -> Error {

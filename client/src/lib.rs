@@ -38,6 +38,7 @@ mod metadata;
 mod offsets;
 mod producer;
 mod retry;
+mod trust;
 
 pub use admin::{Admin, ConfigEntry, ConfigSource, NewTopic, TopicDescription};
 pub use client::Client;

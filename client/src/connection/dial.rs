@@ -120,6 +120,11 @@ impl Dialer<'_> {
                 let cause = "no authority that this client knows has signed it".into();
                 return Error::UntrustedCertificate { address, cause };
             }
+            _ if crate::trust::is_an_authority(tls) => {
+                let cause =
+                    "it is an authority's own, and is not itself among those trusted".into();
+                return Error::UntrustedCertificate { address, cause };
+            }
             InvalidCertificate(Expired | ExpiredContext { .. }) => "renew the broker's certificate",
             InvalidCertificate(_) => "check the broker's certificate, and this machine's clock",
             AlertReceived(

@@ -22,11 +22,14 @@ struct Identity {
 }
 
 fn identity(host: &str) -> Identity {
-    let (made, dir) =
-        (rcgen::generate_simple_self_signed([host.to_owned()]).unwrap(), TempDir::new().unwrap());
+    self_signed(rcgen::CertificateParams::new([host.to_owned()]).unwrap())
+}
+
+fn self_signed(params: rcgen::CertificateParams) -> Identity {
+    let (pair, dir) = (rcgen::KeyPair::generate().unwrap(), TempDir::new().unwrap());
     let [cert, key] = ["cert.pem", "key.pem"].map(|name| dir.path().join(name));
-    fs::write(&cert, made.cert.pem()).unwrap();
-    fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+    fs::write(&cert, params.self_signed(&pair).unwrap().pem()).unwrap();
+    fs::write(&key, pair.serialize_pem()).unwrap();
     Identity { cert, key, _dir: dir }
 }
 
@@ -79,4 +82,25 @@ async fn a_wrong_name_is_told_apart_from_a_wrong_authority() {
     let trusting = |ca: &Identity| connect(&server, &other, Tls::new(Some(&ca.cert)).unwrap());
     assert!(matches!(trusting(&server).await, Err(Error::WrongCertificateName { .. })));
     assert!(matches!(trusting(&other).await, Err(Error::UntrustedCertificate { .. })));
+}
+
+#[tokio::test]
+async fn an_authoritys_own_certificate_is_trusted_only_if_given_current_and_for_this_host() {
+    let authority = |host: &str, until_year| {
+        let mut params = rcgen::CertificateParams::new([host.to_owned()]).unwrap();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
+        self_signed(params)
+    };
+    let client = identity("client");
+    let outcome = async |server: &Identity, trusted: &Identity| {
+        let tls = Tls::mutual(Some(&trusted.cert), &client.cert, &client.key).unwrap();
+        connect(server, &client, tls).await.map(drop).map_err(|error| error.to_string())
+    };
+    let [good, twin] = [(); 2].map(|()| authority("127.0.0.1", 4000));
+    let (expired, elsewhere) = (authority("127.0.0.1", 2000), authority("elsewhere.invalid", 4000));
+    assert_eq!(outcome(&good, &good).await, Ok(()));
+    assert!(outcome(&twin, &good).await.unwrap_err().contains("not trusted"));
+    assert!(outcome(&expired, &expired).await.unwrap_err().contains("renew"));
+    assert!(outcome(&elsewhere, &elsewhere).await.unwrap_err().contains("another name"));
 }
