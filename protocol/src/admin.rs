@@ -120,7 +120,7 @@ pub struct DamagedRange {
 macro_rules! json_message {
     ($(#[$doc:meta])* $name:ident($content:ty), $descriptor:ident, $direction:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq)]
         pub struct $name(bytes::Bytes);
 
         const $descriptor: MessageDescriptor =

@@ -42,11 +42,44 @@ impl RequestHead {
 /// the frame alive, so copy what you keep.
 pub fn decode_request<R: KafkaRequest>(frame: Bytes, version: i16) -> Result<R, DecodeError> {
     let version = ApiVersion::new(version);
+    // Kafka ignores bytes after the body, and some librdkafka releases send them.
+    R::decode(&mut past_header::<R>(frame, version)?, version)
+}
+
+/// Counts the topics and partitions of a Produce, without the memory that decoding them takes:
+/// an entry of a few bytes becomes a few hundred, and this frame alone may be large.
+pub fn count_produce_entries(frame: Bytes, version: i16) -> Result<usize, DecodeError> {
+    let version = ApiVersion::new(version);
+    let flexible = wire::ProduceRequest::is_flexible(version);
+    let from = &mut past_header::<wire::ProduceRequest>(frame, version)?;
+    let string = if flexible {
+        Decoder::read_compact_nullable_string
+    } else {
+        Decoder::read_nullable_string
+    };
+    let array = if flexible { Decoder::read_compact_array_len } else { Decoder::read_array_len };
+    string(from)?; // The transactional id.
+    from.take_bytes(size_of::<i16>() + size_of::<i32>())?; // Acks and timeout.
+    let mut entries = 0;
+    for _ in 0..array(from)?.get() {
+        string(from)?;
+        let partitions = array(from)?.get();
+        for _ in 0..partitions {
+            wire::produce_request::PartitionProduceData::decode(from, version)?;
+        }
+        if flexible {
+            from.read_tagged_fields()?;
+        }
+        entries += partitions.max(1);
+    }
+    Ok(entries)
+}
+
+fn past_header<R: KafkaRequest>(frame: Bytes, version: ApiVersion) -> Result<Decoder, DecodeError> {
     let header_version = wire::request_header_version(R::is_flexible(version));
     let mut decoder = decoder(frame)?;
     RequestHeader::decode(&mut decoder, ApiVersion::new(header_version))?;
-    // Kafka ignores bytes after the body, and some librdkafka releases send them.
-    R::decode(&mut decoder, version)
+    Ok(decoder)
 }
 
 /// Appends a request to `out` as a whole frame.

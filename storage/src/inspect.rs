@@ -58,8 +58,8 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
     let (identity_slots, identity) = Slots::<Identity>::load(&*disk, root, Identity::NAME)?;
     let (mark_slots, marks) = Slots::<MarkFile>::load(&*disk, root, MarkFile::NAME)?;
     if identity.is_none() && marks.is_none() {
-        let problem = "it has no identity; give one of the broker's log_dirs".into();
-        return Err(StorageError::Damaged { path: root.to_owned(), problem });
+        let cause = std::io::Error::other("it has no identity; give one of the broker's log_dirs");
+        return Err(crate::Op::Open.on(root)(cause).into());
     }
     let flaws = [identity_slots.flaw(root, 1), mark_slots.flaw(root, 1)].into_iter().flatten();
     let findings =

@@ -45,7 +45,10 @@ async fn gather(client: &Client, request: &FetchRequest, version: i16) -> Vec<To
         if !done {
             waiting.get_or_insert_with(|| Counted::new(&client.broker.metrics.waiting_fetches));
             let any_change = select_all(round.changes.into_iter().map(Box::pin));
-            done = timeout_at(deadline, any_change).await.is_err();
+            done = tokio::select! {
+                changed = timeout_at(deadline, any_change) => changed.is_err(),
+                () = client.hurry.notified() => true,
+            };
         }
         if done {
             *client.starved.lock() = round.starved;

@@ -1,6 +1,7 @@
 //! Kafka's requests, a file for each family. This one decodes, dispatches and encodes.
 
 mod admin;
+mod admission;
 mod cluster;
 mod configs;
 mod fetch;
@@ -19,10 +20,13 @@ use bytes::Bytes;
 use larch_protocol::fetch_reply::{self, Part};
 use larch_protocol::frame::{self, RequestHead};
 use larch_protocol::versions::Api;
-use larch_protocol::wire::{KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes};
+use larch_protocol::wire::{
+    DecodeError, KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes,
+};
 use larch_protocol::{ErrorCode, PartitionId};
 use larch_storage::log::Region;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::broker::Broker;
 use crate::dirs::DirRun;
@@ -37,11 +41,21 @@ pub struct Client {
     tells_sides_apart: bool,
     /// The first partition that the last fetch had no room for.
     starved: Mutex<Option<PartitionId>>,
+    sequences: Mutex<admission::Sequences>,
+    /// Ends the wait of a fetch that holds up later requests.
+    pub hurry: Notify,
 }
 
 impl Client {
     pub fn new(broker: Arc<Broker>, listener: Arc<str>, tells_sides_apart: bool) -> Client {
-        Client { broker, listener, tells_sides_apart, starved: Mutex::default() }
+        Client {
+            broker,
+            listener,
+            tells_sides_apart,
+            starved: Mutex::default(),
+            sequences: Mutex::default(),
+            hurry: Notify::new(),
+        }
     }
 }
 
@@ -71,7 +85,7 @@ impl fetch_reply::Region for Records {
 
 /// Decodes a request. A Produce starts now, and any other when its answer is first polled. An error
 /// says why the connection must close.
-pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
+pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
     let (api, head, client) = (frame.api, frame.head, client.clone());
     client.broker.metrics.count_request(api.name());
     if !api.serves(head.version) {
@@ -85,7 +99,7 @@ pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
         };
     }
     match api {
-        Api::Produce => Ok(produce::produce(&client, head, decode(frame)?)),
+        Api::Produce => produce::produce(&client, frame).await,
         Api::Fetch => Ok(Box::pin(fetch::fetch(client, head, decode(frame)?))),
         Api::ListOffsets => answer(client, frame, offsets::list),
         Api::Metadata => answer(client, frame, metadata::metadata),
@@ -108,9 +122,12 @@ pub fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
 }
 
 fn decode<R: KafkaRequest>(frame: Frame) -> Result<R, String> {
-    let (name, version) = (frame.api.name(), frame.head.version);
-    frame::decode_request(frame.bytes, version)
-        .map_err(|cause| format!("a {name} v{version} request is malformed: {cause}"))
+    frame::decode_request(frame.bytes.clone(), frame.head.version)
+        .map_err(|cause| malformed(&frame, cause))
+}
+
+fn malformed(frame: &Frame, cause: DecodeError) -> String {
+    format!("a {} v{} request is malformed: {cause}", frame.api.name(), frame.head.version)
 }
 
 /// For a handler that takes the client, the request and its version, and gives the response.

@@ -3,50 +3,63 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use larch_controller::{AllocateProducerIds, Image};
-use larch_protocol::batch::{self, Admitted};
-use larch_protocol::compression::Codec;
-use larch_protocol::frame::RequestHead;
-use larch_protocol::wire::produce_request::PartitionProduceData;
+use larch_controller::AllocateProducerIds;
 use larch_protocol::wire::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use larch_protocol::wire::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, StrBytes,
 };
-use larch_protocol::{ErrorCode, message, now_ms};
+use larch_protocol::{ErrorCode, frame, message};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Client, Reply, encode};
-use crate::broker::Broker;
-use crate::replica::{self, Refusal, Replica, Written};
+use super::admission::admit;
+use super::{Answer, Client, Reply, decode, encode, malformed};
+use crate::net::Frame;
+use crate::replica::{Refusal, Written};
 
+/// How many partitions one request may name, and what each costs until it has been answered.
+const ENTRIES_MAX: usize = 65_536;
+const ENTRY_BYTES: usize = 512;
 const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
 /// Kafka never times a local write out, so a client may send a timeout that no sync could meet.
 const TIMEOUT_MIN: Duration = Duration::from_secs(1);
 const PRODUCER_ID_BLOCK: u32 = 1000;
 
-/// Checks and queues every batch now, so that batches reach each log in the order they were sent.
-pub fn produce(client: &Client, head: RequestHead, request: ProduceRequest) -> Answer {
-    let (broker, acks, version) = (&client.broker, request.acks, head.version);
-    let (image, now) = (broker.image(), now_ms());
+/// Checks and queues every batch before it returns, so that batches reach each log in the order
+/// they were sent. An error says why the connection must close.
+pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
+    let (broker, head, version) = (&client.broker, frame.head, frame.head.version);
+    let count = || frame::count_produce_entries(frame.bytes.clone(), version);
+    // No entry takes under three bytes, so a small frame needs no counting.
+    if frame.bytes.len() > 3 * ENTRIES_MAX
+        && count().map_err(|cause| malformed(&frame, cause))? > ENTRIES_MAX
+    {
+        return Err(format!("a Produce names more than {ENTRIES_MAX} partitions"));
+    }
+    let request: ProduceRequest = decode(frame)?;
+    let entries = request.topic_data.iter().map(|topic| topic.partition_data.len().max(1));
+    let owed = broker.budget.owe(entries.sum::<usize>() * ENTRY_BYTES);
+
+    let (image, acks) = (broker.image(), request.acks);
     let timeout = Duration::from_millis(request.timeout_ms.max(0) as u64).max(TIMEOUT_MIN);
     let deadline = Instant::now() + timeout;
     let mut queued = Vec::with_capacity(request.topic_data.len());
     for topic in request.topic_data {
-        let queue = |data: PartitionProduceData| {
+        let mut partitions = Vec::with_capacity(topic.partition_data.len());
+        for data in topic.partition_data {
             let index = data.index;
             let admitted = match acks {
-                -1..=1 => admit(broker, &image, &topic.name, data, version, now),
+                -1..=1 => admit(client, &image, &topic.name, data, version).await,
                 _ => Err(ErrorCode::INVALID_REQUIRED_ACKS.into()),
             };
-            (index, admitted.map(|(replica, batch)| replica.append(batch)))
-        };
-        let partitions: Vec<_> = topic.partition_data.into_iter().map(queue).collect();
+            partitions.push((index, admitted.map(|(replica, batch)| replica.append(batch))));
+        }
         // A copy, since the decoded name would keep the whole frame in memory until the reply.
         queued.push((StrBytes::from(topic.name.as_str()), partitions));
     }
 
-    Box::pin(async move {
+    Ok(Box::pin(async move {
+        let _owed = owed;
         let mut responses = Vec::with_capacity(queued.len());
         for (name, partitions) in queued {
             let mut partition_responses = Vec::with_capacity(partitions.len());
@@ -63,29 +76,7 @@ pub fn produce(client: &Client, head: RequestHead, request: ProduceRequest) -> A
             ACKS_NONE => Reply::Nothing,
             _ => encode(head, &message!(ProduceResponse { responses })),
         }
-    })
-}
-
-fn admit(
-    broker: &Broker,
-    image: &Image,
-    topic: &str,
-    data: PartitionProduceData,
-    version: i16,
-    now_ms: i64,
-) -> Result<(Arc<Replica>, Admitted), Refusal> {
-    let replica = replica::leading(broker, image, topic, data.index, None)?;
-    let records = data.records.unwrap_or_default();
-    if version < 7 && batch::Header::parse(&records)?.codec() == Ok(Codec::Zstd) {
-        return Err(ErrorCode::UNSUPPORTED_COMPRESSION_TYPE.into());
-    }
-    let rules = replica.settings().batch_rules(broker.config.limits.request_bytes());
-    let batch = batch::admit(records, &rules, now_ms)?;
-    if batch.header().is_transactional() {
-        return Err(Refusal::new(ErrorCode::INVALID_TXN_STATE, "Larch has no transactions yet"));
-    }
-    broker.metrics.produce_bytes.inc_by(batch.bytes().len() as u64);
-    Ok((replica, batch))
+    }))
 }
 
 async fn acknowledged(

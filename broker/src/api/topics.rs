@@ -94,7 +94,11 @@ pub(super) async fn create_all(
 
 async fn create_each(broker: &Broker, topics: Each<NewTopic>, plan: Plan) -> Each<Arc<Topic>> {
     let defaults = broker.topic_defaults.clone();
-    plan.carry_out(broker, topics, |topics| CreateTopics { topics, defaults }).await
+    let outcomes = plan.carry_out(broker, topics, |topics| CreateTopics { topics, defaults }).await;
+    for topic in outcomes.iter().flatten().filter(|_| !plan.validate_only) {
+        tracing::info!(topic = topic.name, partitions = topic.partitions.len(), "created a topic");
+    }
+    outcomes
 }
 
 pub async fn create(
@@ -171,6 +175,10 @@ pub async fn delete(
     let (plan, wanted) =
         (Plan::of(request.timeout_ms, false), asked.iter().map(reference).collect());
     let outcomes = plan.carry_out(&client.broker, wanted, |topics| DeleteTopics { topics }).await;
+    outcomes
+        .iter()
+        .flatten()
+        .for_each(|topic| tracing::info!(topic = topic.name, "deleted a topic"));
     let result = |((name, id), outcome): (_, Result<Arc<Topic>, _>)| {
         let (error_code, error_message) = verdict(&outcome);
         let found = |it: Arc<Topic>| (Some(it.name.as_str().into()), it.id.to_wire());

@@ -61,6 +61,11 @@ fn check_directories(config: &mut Config, base: &Path) -> Result<(), Mistake> {
         resolve(&mut config.log_dirs[at], base, &key)?;
         let (earlier, this) = (&config.log_dirs[..at], &config.log_dirs[at]);
         require(*this != config.metadata_dir, &key, "it is metadata_dir too; give each its own")?;
+        let inside = config.metadata_dir.strip_prefix(this).ok().and_then(|it| it.iter().next());
+        let mistakable = inside.is_some_and(|name| name.to_string_lossy().contains(['-', '.']));
+        let problem = "it holds metadata_dir under a name that could be a replica's; \
+                       move it out, or leave '-' and '.' out of its name";
+        require(!mistakable, &key, problem)?;
         let apart =
             earlier.iter().all(|other| !this.starts_with(other) && !other.starts_with(this));
         require(apart, &key, "it repeats, holds or lies inside another of log_dirs")?;

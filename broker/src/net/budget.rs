@@ -3,11 +3,16 @@
 //! Invariant: only the reading of a request waits for it, and that request holds none of it yet,
 //! so no two waiters can block each other.
 
+use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tokio::sync::Notify;
+
+const STALL_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Budget {
@@ -54,6 +59,25 @@ impl Budget {
     /// Takes bytes that only make something faster, while half of the budget is free.
     pub fn take_spare(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
         self.take_within(bytes, self.limit_bytes / 2)
+    }
+
+    /// Awaits a step of a send. A client that takes nothing for a while, as others wait for the
+    /// memory that its reply holds, is given up.
+    pub async fn unless_stalled<T>(
+        &self,
+        step: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let mut step = pin!(step);
+        loop {
+            match tokio::time::timeout(STALL_LIMIT, &mut step).await {
+                Ok(done) => return done,
+                Err(_) if self.waiters.load(SeqCst) == 0 => {}
+                Err(_) => {
+                    tracing::warn!("dropping a client that has stopped reading: memory is short");
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+            }
+        }
     }
 
     /// Counts bytes that exist already. New requests wait until the budget holds again.

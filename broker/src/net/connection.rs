@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use larch_protocol::fetch_reply::Part;
@@ -24,6 +25,8 @@ use crate::broker::Broker;
 /// How far one connection's requests may run ahead of their replies.
 const AHEAD_REQUESTS: usize = 256;
 const AHEAD_BYTES: usize = 16 << 20;
+
+const HURRY_AFTER: Duration = Duration::from_secs(1);
 
 struct Pending<'a> {
     answer: Answer,
@@ -64,17 +67,33 @@ async fn read<'a>(
     loop {
         let (frame, _charge) = frames.next().await?;
         let weight = frame.bytes.len().min(AHEAD_BYTES) as u32;
-        let _ahead = ahead.clone().acquire_many_owned(weight).await.expect("it is never closed");
-        let place = queue.reserve().await.expect("both halves end together");
-        let _turn = match frame.api {
-            Api::Produce => {
-                drop(turns.write().await);
-                None
-            }
-            _ => Some(turns.read().await),
+        let admitted = async {
+            let ahead = ahead.clone().acquire_many_owned(weight).await.expect("it is never closed");
+            let place = queue.reserve().await.expect("both halves end together");
+            let turn = match frame.api {
+                Api::Produce => {
+                    drop(turns.write().await);
+                    None
+                }
+                _ => Some(turns.read().await),
+            };
+            (ahead, place, turn)
         };
-        let answer = api::handle(client, frame).map_err(Ending::Refused)?;
+        let (_ahead, place, _turn) = hurrying(client, admitted).await;
+        let answer = api::handle(client, frame).await.map_err(Ending::Refused)?;
         place.send(Pending { answer, _turn, _ahead, _charge });
+    }
+}
+
+/// Awaits a request's place in the queue. Meanwhile nobody would see the client leave, so a fetch
+/// ahead of it is not left to wait long.
+async fn hurrying<F: Future>(client: &Client, place: F) -> F::Output {
+    let mut place = pin!(place);
+    loop {
+        match tokio::time::timeout(HURRY_AFTER, &mut place).await {
+            Ok(given) => return given,
+            Err(_) => client.hurry.notify_waiters(),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! share of the budget.
 
 mod budget;
+mod certificate;
 mod connection;
 mod frames;
 mod plain;
@@ -17,13 +18,14 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use larch_protocol::tls::looks_like_tls;
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 pub use budget::Budget;
+pub use certificate::server_config;
 pub use frames::Frame;
-pub use tls::server_config;
 
 use crate::broker::Broker;
 use crate::config::{self, Address};
@@ -31,6 +33,7 @@ use plain::Plain;
 use tls::Tls;
 
 const BACKLOG: u32 = 4096;
+const KEEPALIVE_IDLE_SECONDS: u32 = 60;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// A fatal `decode_error` alert, which tells a plaintext client what kind of port this is.
 const TLS_ALERT: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x32];
@@ -141,7 +144,7 @@ async fn run(
     let open = crate::metrics::Counted::new(&broker.metrics.connections);
     let ending = if open.others() >= i64::from(broker.config.limits.connections) {
         Ending::Refused("the broker has limits.connections open already".into())
-    } else if let Err(cause) = stream.set_nodelay(true) {
+    } else if let Err(cause) = tune(&stream) {
         Ending::Disconnected(cause)
     } else if let Some(acceptor) = tls {
         match tokio::time::timeout(HANDSHAKE_LIMIT, handshake(stream, acceptor, &broker)).await {
@@ -151,14 +154,26 @@ async fn run(
         }
     } else {
         let (from, to) = stream.into_split();
-        connection::serve(from, Plain::new(to, broker.metrics.sendfile_bytes()), &broker, listener)
-            .await
+        connection::serve(
+            from,
+            Plain::new(to, broker.budget.clone(), broker.metrics.sendfile_bytes()),
+            &broker,
+            listener,
+        )
+        .await
     };
     match ending {
         Ending::Refused(why) => tracing::warn!(%peer, "closing the connection: {why}"),
         Ending::CutShort(why) => tracing::debug!(%peer, "a reply was cut short: {why}"),
         Ending::Disconnected(cause) => tracing::debug!(%peer, "the client left: {cause}"),
     }
+}
+
+/// Keepalive frees the place of a client whose machine has vanished.
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &KEEPALIVE_IDLE_SECONDS)?;
+    stream.set_nodelay(true)
 }
 
 async fn handshake(

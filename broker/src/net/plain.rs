@@ -17,6 +17,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedWriteHalf;
 
+use super::budget::Budget;
 use super::transport::{SendError, Transport};
 use crate::dirs::DirRun;
 
@@ -29,12 +30,13 @@ pub struct Plain {
     /// Shared with a reader thread, so that its descriptor cannot be reused under that thread.
     half: Arc<OwnedWriteHalf>,
     gathered: Vec<u8>,
+    budget: Arc<Budget>,
     sent_bytes: Counter,
 }
 
 impl Plain {
-    pub fn new(half: OwnedWriteHalf, sent_bytes: Counter) -> Plain {
-        Plain { half: Arc::new(half), gathered: Vec::new(), sent_bytes }
+    pub fn new(half: OwnedWriteHalf, budget: Arc<Budget>, sent_bytes: Counter) -> Plain {
+        Plain { half: Arc::new(half), gathered: Vec::new(), budget, sent_bytes }
     }
 
     fn stream(&self) -> &TcpStream {
@@ -46,7 +48,8 @@ impl Plain {
         while !bytes.is_empty() {
             let send =
                 || Ok(socket::send(stream.as_raw_fd(), bytes, flags | MsgFlags::MSG_NOSIGNAL)?);
-            bytes = &bytes[stream.async_io(Interest::WRITABLE, send).await?..];
+            bytes = &bytes
+                [self.budget.unless_stalled(stream.async_io(Interest::WRITABLE, send)).await?..];
         }
         Ok(())
     }
@@ -68,7 +71,7 @@ impl Plain {
                 _ => Ok(()),
             }
         };
-        stream.async_io(Interest::WRITABLE, ask).await
+        self.budget.unless_stalled(stream.async_io(Interest::WRITABLE, ask)).await
     }
 
     /// Sends from a reader thread. `file` is `None` until one has opened it for this region.
@@ -115,7 +118,7 @@ impl Transport for Plain {
         let (stream, mut opened) = (self.stream(), None);
         while !region.is_empty() {
             let (position, bytes) = (region.position(), region.len().min(STEP_BYTES));
-            stream.writable().await.map_err(SendError::Socket)?;
+            self.budget.unless_stalled(stream.writable()).await.map_err(SendError::Socket)?;
             let file = opened.clone().or_else(|| region.open_now());
             let sent = match file.filter(|file| file.is_cached(position, bytes as u64)) {
                 Some(file) => {

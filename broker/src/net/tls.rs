@@ -5,47 +5,22 @@
 use std::io;
 use std::sync::Arc;
 
-use anyhow::anyhow;
-use larch_protocol::tls::{load_certificates, load_private_key, provider};
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::{Region, RegionError};
 use prometheus_client::metrics::counter::Counter;
-use rustls::ServerConfig;
 use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 use super::budget::{Budget, Charge};
 use super::transport::{SendError, Transport};
-use crate::config;
 use crate::dirs::DirRun;
 
 /// Small enough to stay in a core's cache from the read to the write.
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// One TLS record. A connection may always have this much, however little of the budget is left.
 const RECORD_BYTES: usize = 16 << 10;
-
-/// Loads a listener's certificate and key.
-pub fn server_config(files: &config::Tls) -> anyhow::Result<Arc<ServerConfig>> {
-    let (chain, key) = (load_certificates(&files.cert)?, load_private_key(&files.key)?);
-    let builder = ServerConfig::builder_with_provider(provider());
-    let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
-    let config = builder.with_single_cert(chain, key).map_err(|cause| {
-        let (cert, key) = (files.cert.display(), files.key.display());
-        match cause {
-            rustls::Error::InconsistentKeys(_) => anyhow!(
-                "the private key in {key} does not match the certificate in {cert}; \
-                 give the key that the certificate was issued for, and put that certificate first"
-            ),
-            _ => anyhow!(
-                "cannot use the certificate in {cert} with the private key in {key}: {cause}; \
-                 give an X.509 v3 certificate with an RSA, ECDSA or Ed25519 key"
-            ),
-        }
-    })?;
-    Ok(Arc::new(config))
-}
 
 pub struct Tls {
     half: WriteHalf<TlsStream<TcpStream>>,
@@ -88,8 +63,11 @@ impl Tls {
     /// Flushing each time keeps at most one encrypted chunk in memory.
     async fn write_chunk(&mut self) -> io::Result<()> {
         let filled = std::mem::take(&mut self.chunk.filled);
-        self.half.write_all(&self.chunk.bytes[..filled]).await?;
-        self.half.flush().await
+        let write = async {
+            self.half.write_all(&self.chunk.bytes[..filled]).await?;
+            self.half.flush().await
+        };
+        self.budget.unless_stalled(write).await
     }
 
     /// Fills the chunk's next `count` bytes on a reader thread, which opens the file if need be.

@@ -44,6 +44,9 @@ impl Rules {
 pub struct Admitted {
     header: Header,
     bytes: Bytes,
+    /// Whether its producer is known to have sent the batch before it. It must then not become
+    /// that producer's first in a log, or the earlier one could never be stored.
+    pub has_predecessor: bool,
 }
 
 impl Admitted {
@@ -80,11 +83,11 @@ pub fn admit(bytes: Bytes, rules: &Rules, now_ms: i64) -> Result<Admitted, Batch
             builder::pack(&body, codec, rules.codec_level)
         }
         _ if header != batch.header => bytes.to_vec(),
-        _ => return Ok(Admitted { header, bytes: bytes.clone() }),
+        _ => return Ok(Admitted { header, bytes: bytes.clone(), has_predecessor: false }),
     };
     check_size(rewritten.len(), rules)?;
     header.seal(&mut rewritten);
-    Ok(Admitted { header, bytes: rewritten.into() })
+    Ok(Admitted { header, bytes: rewritten.into(), has_predecessor: false })
 }
 
 fn check_size(bytes: usize, rules: &Rules) -> Result<(), BatchError> {

@@ -3,8 +3,8 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
-use larch_protocol::LeaderEpoch;
 use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
+use larch_protocol::{LeaderEpoch, ProducerId};
 
 use super::manifest::Mark;
 use super::segment::Segment;
@@ -74,6 +74,11 @@ impl Log {
         drop(producers);
         self.notify();
         Ok(Appended::of(&header))
+    }
+
+    /// Whether the log remembers a batch of this producer.
+    pub fn knows_producer(&self, id: ProducerId) -> bool {
+        self.writer.lock().knows(id)
     }
 
     /// As `check_thawed`, and fails the log if a sync did as one of its descriptors was evicted.

@@ -102,6 +102,10 @@ impl Producers {
         }
     }
 
+    pub(crate) fn knows(&self, id: ProducerId) -> bool {
+        self.known.contains_key(&id)
+    }
+
     pub(crate) fn expire(&mut self, now_ms: i64) {
         self.known.retain(|_, producer| now_ms.saturating_sub(producer.last_seen_ms) < EXPIRY_MS);
     }

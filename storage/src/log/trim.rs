@@ -88,6 +88,7 @@ impl Log {
         };
         dropped.iter().for_each(|segment| segment.retire());
         self.notify();
+        tracing::info!(replica = %self.name, segments = dropped.len(), "removed the records before offset {start}");
         if !dropped.is_empty() {
             let swept = list(location).and_then(|all| sweep(location, &all, &keeper.manifest));
             swept.map_err(|cause| self.stumble(cause))?;

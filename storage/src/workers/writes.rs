@@ -34,6 +34,8 @@ pub enum AppendError {
     Full,
     #[error("too many writes are waiting for the log directory's disk")]
     Backlog,
+    #[error("the batch before this one was not stored; send them again in order")]
+    Gap,
     #[error(transparent)]
     Log(#[from] LogError),
 }
@@ -79,6 +81,10 @@ impl Workers {
         let Append { log, batch, epoch } = append;
         if !self.take_room(dir, batch.bytes().len() as u64) {
             return Err(AppendError::Full);
+        }
+        let follows = batch.header().producer.filter(|_| batch.has_predecessor);
+        if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
+            return Err(AppendError::Gap);
         }
         let appended = self.witness.heard(log.append(&batch, epoch, now_ms()))?;
         if log.config().sync_appends {

@@ -148,3 +148,16 @@ fn producers_are_remembered_across_a_stop_and_a_kill_and_no_id_is_given_twice() 
         ids.push(id);
     }
 }
+
+#[test]
+fn a_batch_cannot_overtake_its_producers_first_while_that_is_refused() {
+    let larch = Larch::start();
+    let mut connection = larch.connect();
+    let producer = Producer::new(&mut connection);
+    assert!(connection.produce("t", 0, producer.pair(0)).unwrap_err().is_retriable());
+    larch.connect().create_topic("t", 1, &[]);
+    assert!(connection.produce("t", 0, producer.pair(2)).unwrap_err().is_retriable());
+
+    assert_eq!(connection.produce("t", 0, producer.pair(0)), Ok(0));
+    assert_eq!(connection.produce("t", 0, producer.pair(2)), Ok(2));
+}

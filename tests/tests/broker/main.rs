@@ -25,6 +25,7 @@ mod config_file;
 mod directories;
 mod durability;
 mod fetch;
+mod greedy;
 mod http;
 mod idempotence;
 mod metadata;

@@ -96,6 +96,29 @@ fn a_bad_certificate_or_key_stops_the_start() {
 }
 
 #[test]
+fn a_certificate_outside_its_dates_stops_the_start() {
+    let mut larch = Larch::builder().prepare();
+    let Pki { cert, key, .. } = larch.pki().clone();
+    for (year, cause) in [(2001, "expired at 2002-01-01"), (2999, "not valid until 2999-01-01")] {
+        let mut dated = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+        dated.not_before = rcgen::date_time_ymd(year, 1, 1);
+        dated.not_after = rcgen::date_time_ymd(year + 1, 1, 1);
+        let pair = rcgen::KeyPair::generate().unwrap();
+        fs::write(&cert, dated.self_signed(&pair).unwrap().pem()).unwrap();
+        fs::write(&key, pair.serialize_pem()).unwrap();
+        assert_start_fails(&mut larch, &[cert.to_str().unwrap(), cause]);
+    }
+}
+
+#[test]
+fn a_metadata_directory_that_could_pass_for_a_replica_stops_the_start() {
+    let mut larch = Larch::builder().log_dirs(["data"]).metadata_dir("data/meta-1").prepare();
+    assert_start_fails(&mut larch, &["log_dirs[0]", "metadata_dir"]);
+    larch.reconfigure(|setup| setup.metadata_dir("data/meta"));
+    larch.restart();
+}
+
+#[test]
 fn sigterm_and_sigint_exit_0_while_clients_wait_and_stall() {
     let mut larch = Larch::start();
     let mut producer = with_topic(&larch, "t", &[]);

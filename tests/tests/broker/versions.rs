@@ -194,7 +194,7 @@ impl Case<'_> {
     fn api_versions(mut self) {
         let reply = self.call(api_versions(self.version));
         assert_eq!(reply.error_code, 0);
-        for api in Api::ALL {
+        for api in Api::ALL.iter().filter(|&&api| api != Api::LarchAdmin) {
             let listed = reply.api_keys.iter().find(|listed| listed.api_key == api.key()).unwrap();
             let range = listed.min_version..=listed.max_version;
             assert!(api.versions().all(|version| range.contains(&version)), "{api:?}: {range:?}");

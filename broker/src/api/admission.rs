@@ -1,0 +1,88 @@
+//! Finds a produced batch's replica and checks the batch, without holding up other connections.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use larch_controller::Image;
+use larch_protocol::batch::{self, Admitted, BatchError, Header, ProducerStamp, Rules};
+use larch_protocol::compression::{Codec, DecompressError};
+use larch_protocol::wire::produce_request::PartitionProduceData;
+use larch_protocol::{ErrorCode, now_ms};
+use tokio::sync::Semaphore;
+
+use super::Client;
+use crate::replica::{self, Refusal, Replica};
+
+/// A batch that decompresses to more is checked off the runtime's threads.
+const INLINE_BYTES_MAX: usize = 4 << 20;
+/// A connection that writes to more partitions starts its memory of them again.
+const SEQUENCES_MAX: usize = 4096;
+
+/// One such batch at a time, which bounds what they hold at `limits.request_bytes`.
+static LARGE: Semaphore = Semaphore::const_new(1);
+
+/// The batch that each producer of one connection would send next to each partition.
+///
+/// A log takes any sequence from a producer that it does not know. So if a producer's first batch
+/// is refused for a moment, the one pipelined behind it would overtake it for good.
+#[derive(Default)]
+pub(super) struct Sequences(HashMap<u64, ProducerStamp>);
+
+impl Sequences {
+    /// Notes a batch, whatever becomes of it, and returns whether it follows the last one noted.
+    fn follows(&mut self, topic: &str, index: i32, header: &Header) -> bool {
+        let Some(stamp) = header.producer else { return false };
+        if self.0.len() >= SEQUENCES_MAX {
+            self.0.clear();
+        }
+        let key = self.0.hasher().hash_one((topic, index, stamp.id));
+        let base_sequence = ProducerStamp::sequence_after(stamp.base_sequence, header.record_count);
+        self.0.insert(key, ProducerStamp { base_sequence, ..stamp }) == Some(stamp)
+    }
+}
+
+pub(super) async fn admit(
+    client: &Client,
+    image: &Image,
+    topic: &str,
+    data: PartitionProduceData,
+    version: i16,
+) -> Result<(Arc<Replica>, Admitted), Refusal> {
+    let (broker, records) = (&client.broker, data.records.unwrap_or_default());
+    let header = Header::parse(&records);
+    let follows =
+        header.as_ref().is_ok_and(|it| client.sequences.lock().follows(topic, data.index, it));
+    let replica = replica::leading(broker, image, topic, data.index, None)?;
+    let codec = header?.codec();
+    if version < 7 && codec == Ok(Codec::Zstd) {
+        return Err(ErrorCode::UNSUPPORTED_COMPRESSION_TYPE.into());
+    }
+    let rules = replica.settings().batch_rules(broker.config.limits.request_bytes());
+    let mut batch = match codec == Ok(Codec::None) && rules.codec.is_none() {
+        true => batch::admit(records, &rules, now_ms())?,
+        false => admit_compressed(records, rules).await?,
+    };
+    if batch.header().is_transactional() {
+        return Err(Refusal::new(ErrorCode::INVALID_TXN_STATE, "Larch has no transactions yet"));
+    }
+    batch.has_predecessor = follows;
+    broker.metrics.produce_bytes.inc_by(batch.bytes().len() as u64);
+    Ok((replica, batch))
+}
+
+/// A few bytes can stand for a great deal of work, and one request can hold many such batches.
+async fn admit_compressed(records: Bytes, rules: Rules) -> Result<Admitted, Refusal> {
+    tokio::task::yield_now().await;
+    let decompressed_bytes_max = rules.decompressed_bytes_max.min(INLINE_BYTES_MAX);
+    match batch::admit(records.clone(), &Rules { decompressed_bytes_max, ..rules }, now_ms()) {
+        Err(BatchError::Decompress(DecompressError::TooLarge { limit_bytes }))
+            if limit_bytes < rules.decompressed_bytes_max => {}
+        outcome => return Ok(outcome?),
+    }
+    let turn = LARGE.acquire().await;
+    let check = move || (batch::admit(records, &rules, now_ms()), drop(turn)).0;
+    let checked = tokio::task::spawn_blocking(check).await;
+    Ok(checked.map_err(|_| ErrorCode::NOT_LEADER_OR_FOLLOWER)??)
+}
