@@ -39,6 +39,12 @@ pub enum Command {
     CancelMove { topic: String, partition: PartitionIndex },
     /// Makes the broker lead a partition, under a new leader epoch.
     Elect { topic: String, partition: PartitionIndex },
+    /// Changes nothing, and fills in [`Outcome::cluster`].
+    DescribeCluster,
+    /// Makes a learner a voter.
+    AddVoter { node: NodeId },
+    /// Makes a voter a learner.
+    RemoveVoter { node: NodeId },
 }
 
 /// The outcome of a [`Command`].
@@ -50,6 +56,47 @@ pub struct Outcome {
     pub message: Option<String>,
     /// The broker's directories, after the command.
     pub dirs: Vec<Dir>,
+    /// The cluster as its controller sees it, after a command that concerns it.
+    #[serde(default)]
+    pub cluster: Option<Cluster>,
+}
+
+/// A cluster's nodes, and the partitions that need attention.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Cluster {
+    /// Its id.
+    pub id: String,
+    /// The newest format that its nodes may write or send.
+    pub format_version: u16,
+    /// The voter that leads the metadata.
+    pub controller: NodeId,
+    /// Its voters and learners, by id.
+    pub nodes: Vec<Node>,
+    /// How many partitions it has.
+    pub partitions: u64,
+    /// How many of them have no leader.
+    pub leaderless: u64,
+    /// How many have a replica outside the in-sync set.
+    pub under_replicated: u64,
+}
+
+/// A node of a cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Node {
+    /// Its id.
+    pub id: NodeId,
+    /// Where its peers reach it; empty if it has no cluster listener.
+    pub address: String,
+    /// Whether it votes. If not, it is a learner.
+    pub voter: bool,
+    /// Whether its broker is unregistered, stopped or silent, and so leads nothing.
+    pub fenced: bool,
+    /// Whether it is in touch with the controller, and holds the current metadata.
+    pub caught_up: bool,
 }
 
 /// A log directory.

@@ -32,6 +32,7 @@ pub async fn admin(
         error,
         message: refusal.map(|it| it.message),
         dirs: list(broker),
+        cluster: None,
     })
 }
 
