@@ -1,12 +1,10 @@
 //! The handle through which a broker reads and changes the metadata.
 //!
-//! Invariant: a proposal that was handed to Raft holds its permit until Raft has answered, even if
-//! its caller has given up. So a disk that hangs or stays full cannot make the log grow in memory.
+//! Invariant: a start that fails or is dropped leaves nothing running.
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -14,35 +12,38 @@ use larch_protocol::NodeId;
 use larch_storage::StorageError;
 use larch_storage::disk::Disk;
 use larch_storage::files::Identity;
-use tokio::sync::{Mutex, Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
 
-use crate::error::rejection;
-use crate::raft::Quorum;
+use crate::cluster::{Node, enter_cluster};
 use crate::store::Store;
 use crate::{
-    Command, ControllerError, FORMAT_VERSION, FormCluster, Image, Outcome, Proposal, Rejection,
+    ControllerError, FORMAT_VERSION, Image, PeerService, Peers, Proposal, QuorumStatus, Rejection,
+    Sender,
 };
-
-const PROPOSALS_IN_FLIGHT_MAX: usize = 256;
-/// How long a start waits for room on a full volume.
-const START_STALL_MAX: Duration = Duration::from_secs(5);
 
 /// How to start a [`Controller`].
 #[derive(Clone, Debug)]
 pub struct Options {
-    disk: Arc<dyn Disk>,
-    metadata_dir: PathBuf,
-    node: NodeId,
-    log_dirs: Vec<(PathBuf, Identity)>,
-    snapshot_entries: u64,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) metadata_dir: PathBuf,
+    pub(crate) node: NodeId,
+    pub(crate) log_dirs: Vec<(PathBuf, Identity)>,
+    pub(crate) snapshot_entries: u64,
+    pub(crate) peers: Option<Peers>,
 }
 
 impl Options {
     /// `metadata_dir` is absolute, and is made if it is missing.
     pub fn new(disk: Arc<dyn Disk>, metadata_dir: impl Into<PathBuf>, node: NodeId) -> Self {
         let metadata_dir = metadata_dir.into();
-        Options { disk, metadata_dir, node, log_dirs: Vec::new(), snapshot_entries: 1000 }
+        Options {
+            disk,
+            metadata_dir,
+            node,
+            log_dirs: Vec::new(),
+            snapshot_entries: 1000,
+            peers: None,
+        }
     }
 
     /// The identities that the broker found in its log directories, each with its path. The start
@@ -58,61 +59,79 @@ impl Options {
         self.snapshot_entries = entries.max(1);
         self
     }
+
+    /// How to reach the cluster's other nodes. Without it this node is a cluster by itself. With
+    /// it, a controller runs until [`Controller::shutdown`], even if every handle is dropped.
+    pub fn peers(mut self, peers: Peers) -> Self {
+        self.peers = Some(peers);
+        self
+    }
+
+    pub(crate) async fn open_store(&self) -> Result<Store, ControllerError> {
+        let Options { disk, metadata_dir, node, log_dirs, peers, .. } = self.clone();
+        let may_join = peers.is_some_and(|it| it.voters.iter().any(|(voter, _)| *voter != node));
+        Store::open(disk, metadata_dir, node, log_dirs, may_join).await
+    }
 }
 
 /// This node's controller. Clones share it.
 #[derive(Clone)]
 pub struct Controller {
-    quorum: Quorum,
-    store: Store,
-    images: watch::Receiver<Arc<Image>>,
-    in_flight: Arc<Semaphore>,
-    /// Held from planning a proposal against the image until the image shows it.
-    planning: Arc<Mutex<()>>,
-    stopping: Arc<AtomicBool>,
+    node: Arc<Node>,
+}
+
+/// Undoes a start that does not finish.
+struct Starting {
+    service: Option<PeerService>,
+    controller: Option<Controller>,
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        self.service.take().inspect(PeerService::detach);
+        if let Some(controller) = self.controller.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async move { controller.shutdown().await });
+        }
+    }
 }
 
 impl Controller {
-    /// Opens the metadata directory, forms the cluster if this is the first start, and returns
-    /// when [`image`](Self::image) holds all that was ever acknowledged.
+    /// Opens the metadata directory, forms, joins or rejoins the cluster, and returns when
+    /// [`image`](Self::image) holds all that was ever acknowledged. It waits for other nodes for
+    /// as long as it takes, and may be dropped.
     pub async fn start(options: Options) -> Result<Controller, ControllerError> {
-        let Options { disk, metadata_dir, node, log_dirs, snapshot_entries } = options;
-        let store = Store::open(disk, metadata_dir.clone(), node, log_dirs).await?;
-        let (quorum, images) = match Quorum::start(store.clone(), snapshot_entries).await {
-            Ok(started) => started,
+        let mut store = options.open_store().await?;
+        let service = options.peers.as_ref().map(|peers| peers.service.clone());
+        let mut starting = Starting { service, controller: None };
+        let node = async {
+            enter_cluster(&mut store, &options).await?;
+            Node::start(store.clone(), &options).await
+        };
+        let controller = match node.await {
+            Ok(node) => Controller { node },
             Err(error) => {
                 store.close().await;
-                return Err(failure_of(&store).unwrap_or(error));
+                return Err(store.failure().unwrap_or(error));
             }
         };
-        let controller = Controller {
-            quorum,
-            store,
-            images,
-            in_flight: Arc::new(Semaphore::new(PROPOSALS_IN_FLIGHT_MAX)),
-            planning: Arc::default(),
-            stopping: Arc::default(),
-        };
+        starting.controller = Some(controller.clone());
         let caught_up = tokio::select! {
-            result = controller.catch_up(metadata_dir) => result,
+            result = controller.catch_up(options.metadata_dir) => result,
             error = controller.failed() => Err(error),
-            error = controller.stalled_for(START_STALL_MAX) => Err(error),
+            error = store.stalled() => Err(error),
         };
-        if let Err(error) = caught_up {
+        if caught_up.is_err() {
             controller.shutdown().await;
-            return Err(failure_of(&controller.store).unwrap_or(error));
         }
-        Ok(controller)
+        (starting.service, starting.controller) = (None, None);
+        caught_up.map(|()| controller).map_err(|error| store.failure().unwrap_or(error))
     }
 
     async fn catch_up(&self, path: PathBuf) -> Result<(), ControllerError> {
-        self.quorum.lead_alone().await?;
+        self.node.rejoin().await?;
         let Identity { cluster, node, .. } = self.identity();
-        if self.image().cluster.id.is_none() {
-            let form =
-                Command::FormCluster(FormCluster { cluster, format_version: FORMAT_VERSION });
-            self.quorum.write(form).await.map_err(|it| ControllerError::Stopped(it.message))?;
-        }
         let (image, supported) = (self.image(), FORMAT_VERSION);
         Identity { cluster: image.cluster_id(), ..self.identity() }.expect(&path, cluster, node)?;
         match image.format_version() {
@@ -121,28 +140,19 @@ impl Controller {
         }
     }
 
-    async fn stalled_for(&self, patience: Duration) -> ControllerError {
-        loop {
-            sleep(patience).await;
-            if let Some(error) = self.store.status.borrow().stall.clone() {
-                return StorageError::from(error).into();
-            }
-        }
-    }
-
     /// The metadata directory's identity.
     pub fn identity(&self) -> Identity {
-        self.store.identity
+        self.node.store.identity
     }
 
     /// The metadata as it is now.
     pub fn image(&self) -> Arc<Image> {
-        self.images.borrow().clone()
+        self.node.images.borrow().clone()
     }
 
     /// The images from now on. A slow reader skips to the newest.
     pub fn subscribe(&self) -> watch::Receiver<Arc<Image>> {
-        let mut images = self.images.clone();
+        let mut images = self.node.images.clone();
         images.mark_unchanged();
         images
     }
@@ -152,7 +162,8 @@ impl Controller {
         self.image().after(proposal).map(|(_, output)| output)
     }
 
-    /// Makes a change, and returns once it is durable and [`image`](Self::image) shows it.
+    /// Has the leader make a change, and returns once it is durable and this node's
+    /// [`image`](Self::image) shows it.
     ///
     /// After `REQUEST_TIMED_OUT` or `NOT_CONTROLLER`, or if the future is dropped, the change may
     /// still take effect. After any other rejection it has not and will not.
@@ -161,50 +172,57 @@ impl Controller {
         proposal: P,
         patience: Duration,
     ) -> Result<P::Output, Rejection> {
-        timeout(patience, self.submit(proposal)).await.unwrap_or_else(|_| {
-            Err(match &self.store.status.borrow().stall {
-                Some(error) => {
-                    rejection!(REQUEST_TIMED_OUT, "the metadata is not writable: {error}")
-                }
-                None => rejection!(REQUEST_TIMED_OUT, "the controller took over {patience:?}"),
-            })
-        })
+        self.node.within(patience, self.node.propose(proposal)).await
     }
 
-    async fn submit<P: Proposal>(&self, proposal: P) -> Result<P::Output, Rejection> {
-        let stopped = || rejection!(NOT_CONTROLLER, "the controller has stopped");
-        let turn = match P::READS_IMAGE {
-            true => Some(self.planning.clone().lock_owned().await),
-            false => None,
-        };
-        let plan = proposal.plan(&self.image());
-        let Some(command) = plan.command else { return Ok((plan.answer)(Outcome::Done)) };
-        let permit = self.in_flight.clone().acquire_owned().await.map_err(|_| stopped())?;
-        // What waits here and times out leaves nothing behind to take effect later.
-        let mut status = self.store.status.clone();
-        status.wait_for(|status| status.stall.is_none()).await.map_err(|_| stopped())?;
-        let quorum = self.quorum.clone();
-        let written = tokio::spawn(async move {
-            let _held = (turn, permit);
-            quorum.write(command).await
-        });
-        written.await.map_err(|_| stopped())?.map(plan.answer)
+    /// Tells the voters that this broker is alive, and unfences it if it was fenced meanwhile.
+    /// Returns only when the broker has registered again, here or on another machine.
+    pub async fn heartbeats(&self, sender: Sender) -> Rejection {
+        self.node.heartbeats(sender).await
+    }
+
+    /// Fences this broker, whose [`heartbeats`](Self::heartbeats) have been dropped, and hands the
+    /// quorum's leadership over. It gives up after `patience`, or half a session if that is less.
+    pub async fn retire(&self, sender: Sender, patience: Duration) {
+        self.node.retire(sender, patience).await;
+    }
+
+    /// The voters and learners, as the leader sees them.
+    pub async fn quorum(&self, patience: Duration) -> Result<QuorumStatus, Rejection> {
+        self.node.within(patience, self.node.ask_status()).await
+    }
+
+    /// Makes a learner a voter, or a voter a learner. It is refused if the node to promote has not
+    /// caught up, or if no majority of the new voters has.
+    pub async fn set_voter(
+        &self,
+        node: NodeId,
+        voter: bool,
+        patience: Duration,
+    ) -> Result<(), Rejection> {
+        self.node.within(patience, self.node.ask_set_voter(node, voter)).await
+    }
+
+    /// How many voters this node has heard from within a session, itself included.
+    pub fn voters_online(&self) -> usize {
+        self.node.voters_online()
     }
 
     /// Resolves when the controller has failed for good, after which the broker must exit. It
     /// never resolves because of [`shutdown`](Self::shutdown), a full volume, or a lack of
     /// descriptors or memory.
     pub async fn failed(&self) -> ControllerError {
-        let mut status = self.store.status.clone();
+        let mut status = self.node.store.status.clone();
         let cause = tokio::select! {
-            cause = self.quorum.ended() => cause,
+            cause = self.node.quorum.ended() => cause,
+            cause = self.node.link.ousted() => cause,
             () = status.wait_for(|status| status.failure.is_some()).map(drop) => {
                 ControllerError::Stopped("the metadata directory's thread has ended".into())
             }
         };
-        match failure_of(&self.store) {
+        match self.node.store.failure() {
             Some(failure) => failure,
-            None if self.stopping.load(Ordering::SeqCst) => std::future::pending().await,
+            None if *self.node.stopping.borrow() => std::future::pending().await,
             None => cause,
         }
     }
@@ -212,22 +230,17 @@ impl Controller {
     /// Stops the controller for every clone, and returns when the directory is unlocked. All that
     /// was acknowledged is durable without it.
     pub async fn shutdown(&self) {
-        self.stopping.store(true, Ordering::SeqCst);
-        self.in_flight.close();
-        let raft_stopped = self.quorum.shutdown().shared();
-        let mut status = self.store.status.clone();
+        self.node.stop();
+        let raft_stopped = self.node.quorum.shutdown().shared();
+        let mut status = self.node.store.status.clone();
         // Raft may be waiting for a write that is waiting for room.
         tokio::select! {
             () = raft_stopped.clone() => {}
             () = status.wait_for(|status| status.stall.is_some()).map(drop) => {}
         }
-        self.store.close().await;
+        self.node.store.close().await;
         raft_stopped.await;
     }
-}
-
-fn failure_of(store: &Store) -> Option<ControllerError> {
-    store.status.borrow().failure.clone().map(|error| StorageError::from(error).into())
 }
 
 impl fmt::Debug for Controller {

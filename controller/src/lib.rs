@@ -6,18 +6,22 @@
 //! clock or random source, and consults no catalogue or policy that a later release may change.
 #![warn(missing_docs)]
 
+mod cluster;
 mod command;
 mod controller;
 mod error;
 mod image;
+mod peer;
 mod raft;
 mod store;
 pub mod topic_config;
 
+pub use cluster::{Member, QuorumStatus, recover_quorum};
 pub use command::*;
 pub use controller::{Controller, Options};
 pub use error::{ControllerError, Rejection};
 pub use image::*;
+pub use peer::{PEER_MESSAGE_BYTES_MAX, PeerService, Peers, Transport};
 pub use store::dump;
 
 /// The newest cluster format version that this release knows. A new cluster is formed with it.

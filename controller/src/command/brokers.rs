@@ -69,7 +69,7 @@ impl RegisterBroker {
         image.cluster.last_broker_epoch.0 += 1;
         let epoch = image.cluster.last_broker_epoch;
         let RegisterBroker { rack, listeners, formats, .. } = self.clone();
-        image.put_broker(Broker { id: node, epoch, rack, listeners, formats, dirs });
+        image.put_broker(Broker { id: node, epoch, fenced: false, rack, listeners, formats, dirs });
         image.settle_all_on(node, |partition| Epoch::raise_if(partition.leader == Some(node)));
         image.drop_unused_dirs();
         Ok(Sender { node, epoch })

@@ -3,7 +3,7 @@
 //! Invariant: a leader is in the in-sync set and not offline, and every change of leader, to or
 //! from none too, raises the leader epoch.
 
-use larch_protocol::{NodeId, PartitionId};
+use larch_protocol::{NodeId, PartitionId, TopicId};
 
 use crate::{Image, Partition, Replica};
 
@@ -57,6 +57,16 @@ impl Image {
             partition.leader_epoch.0 += 1;
         }
         self.put_partition(id, partition);
+    }
+
+    /// Settles a topic's partitions from an index on, since they may have begun on a fenced broker.
+    pub(super) fn settle_new(&mut self, topic: TopicId, from: usize) {
+        let Some(topic) = self.topic(topic).cloned() else { return };
+        for (id, partition) in topic.partitions_with_ids().skip(from) {
+            if partition.replicas.iter().any(|replica| self.is_offline(replica)) {
+                self.settle(id, partition.clone(), Epoch::Keep);
+            }
+        }
     }
 
     /// Edits and settles every partition that has a replica on a broker.

@@ -10,6 +10,7 @@
 mod brokers;
 mod configs;
 mod election;
+mod fencing;
 mod placement;
 mod replicas;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use crate::{Broker, Image, Rejection};
 
 pub use brokers::*;
 pub use configs::{AlterConfigs, ConfigChange, ConfigEdit, ConfigOp};
+pub(crate) use fencing::{RecoverQuorum, SetFenced};
 pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
 pub use replicas::*;
 pub use topics::{CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef};
@@ -36,7 +38,7 @@ pub use topics::{CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, Ne
 pub type Each<T = ()> = Vec<Result<T, Rejection>>;
 
 /// A change to the metadata, for [`Controller::propose`](crate::Controller::propose).
-pub trait Proposal: Send + 'static {
+pub trait Proposal: Clone + Send + 'static {
     /// What it gives when it is accepted.
     type Output: Send + 'static;
 
@@ -95,9 +97,11 @@ impl Image {
 }
 
 /// What applying a command gives.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     Done,
+    /// Nothing changed, because topics are no longer as the plan saw them.
+    Stale,
     Sender(Sender),
     ProducerIds(Range<ProducerId>),
     Each(Each),
@@ -106,12 +110,17 @@ pub(crate) enum Outcome {
 /// A proposal's output, which crosses Raft as an [`Outcome`].
 trait Output {
     fn wrap(self) -> Outcome;
+    fn fits(outcome: &Outcome) -> bool;
     fn unwrap(outcome: Outcome) -> Self;
 }
 
 impl Output for () {
     fn wrap(self) -> Outcome {
         Outcome::Done
+    }
+
+    fn fits(outcome: &Outcome) -> bool {
+        matches!(outcome, Outcome::Done)
     }
 
     fn unwrap(_: Outcome) {}
@@ -122,6 +131,10 @@ macro_rules! outputs {
         impl Output for $output {
             fn wrap(self) -> Outcome {
                 Outcome::$variant(self)
+            }
+
+            fn fits(outcome: &Outcome) -> bool {
+                matches!(outcome, Outcome::$variant(_))
             }
 
             fn unwrap(outcome: Outcome) -> Self {
@@ -143,6 +156,8 @@ macro_rules! commands {
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         pub(crate) enum Command {
             ChangeTopics(Vec<topics::TopicChange>),
+            /// Changes topics only if they are at this revision.
+            ChangeTopicsAt(u64, Vec<topics::TopicChange>),
             $($name($name),)*
         }
 
@@ -151,21 +166,34 @@ macro_rules! commands {
             pub(crate) fn apply_to(&self, image: &Image) -> Result<(Image, Outcome), Rejection> {
                 let mut image = image.clone();
                 let outcome = match self {
-                    Command::ChangeTopics(changes) => {
-                        changes.iter().try_for_each(|change| change.apply(&mut image).map(drop))?;
-                        image.drop_unused_dirs();
-                        Outcome::Done
+                    Command::ChangeTopics(changes) => change_topics(&mut image, changes)?,
+                    Command::ChangeTopicsAt(seen, _) if *seen != image.cluster.topics_revision => {
+                        Outcome::Stale
+                    }
+                    Command::ChangeTopicsAt(_, changes) => {
+                        image.cluster.topics_revision += 1;
+                        change_topics(&mut image, changes)?
                     }
                     $(Command::$name(command) => <$output>::wrap(command.apply(&mut image)?),)*
                 };
                 Ok((image, outcome))
+            }
+
+            /// Whether applying it can give this outcome, which a peer has reported.
+            pub(crate) fn can_give(&self, outcome: &Outcome) -> bool {
+                match self {
+                    Command::ChangeTopics(_) | Command::ChangeTopicsAt(..) => {
+                        matches!(outcome, Outcome::Done | Outcome::Stale)
+                    }
+                    $(Command::$name(_) => <$output>::fits(outcome),)*
+                }
             }
         }
 
         impl fmt::Display for Command {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(match self {
-                    Command::ChangeTopics(_) => "ChangeTopics",
+                    Command::ChangeTopics(_) | Command::ChangeTopicsAt(..) => "ChangeTopics",
                     $(Command::$name(_) => stringify!($name),)*
                 })
             }
@@ -196,6 +224,32 @@ commands! {
     RaiseLeaderEpochs -> Each,
     ConfirmDeleted -> (),
     AllocateProducerIds -> Range<ProducerId>,
+    SetFenced -> (),
+    RecoverQuorum -> (),
+}
+
+impl Command {
+    /// Ties a planned command to the image that it was planned on.
+    pub(crate) fn planned_on(self, image: &Image) -> Command {
+        match self {
+            Command::ChangeTopics(changes) => {
+                Command::ChangeTopicsAt(image.cluster.topics_revision, changes)
+            }
+            other => other,
+        }
+    }
+
+    /// Whether it may be sent again when nobody knows if it took effect.
+    pub(crate) fn may_repeat(&self) -> bool {
+        use Command::*;
+        matches!(self, RegisterBroker(_) | AllocateProducerIds(_) | SetFenced(_))
+    }
+}
+
+fn change_topics(image: &mut Image, changes: &[topics::TopicChange]) -> Result<Outcome, Rejection> {
+    changes.iter().try_for_each(|change| change.apply(image).map(drop))?;
+    image.drop_unused_dirs();
+    Ok(Outcome::Done)
 }
 
 /// The broker that sends a command. Once it has registered again, the command is refused.

@@ -75,7 +75,8 @@ pub(super) fn require_room(image: &Image, from: usize, to: usize) -> Result<(), 
 }
 
 /// Deals partitions round the brokers. It goes on from where the cluster's partition count
-/// points, so that topics of one partition do not all land on the same broker.
+/// points, so that topics of one partition do not all land on the same broker. A fenced broker
+/// gets a replica only when the others are too few.
 pub(super) fn spread(
     image: &Image,
     count: usize,
@@ -89,8 +90,15 @@ pub(super) fn spread(
         "the replication factor {replicas} is more than the number of registered brokers, {}",
         ring.len()
     );
-    let brokers = |first| (first..first + replicas).map(|at| ring[at % ring.len()]).collect();
+    let is_fenced = |node: &NodeId| image.broker(*node).is_some_and(|broker| broker.fenced);
+    let (fenced, live): (Vec<_>, Vec<_>) = ring.into_iter().partition(is_fenced);
+    let brokers = |first| from(&live, first).chain(from(&fenced, first)).take(replicas).collect();
     Ok((image.partition_count()..).take(count).map(brokers).collect())
+}
+
+/// Once round a ring.
+fn from(ring: &[NodeId], first: usize) -> impl Iterator<Item = NodeId> {
+    (first..first + ring.len()).map(|at| ring[at % ring.len()])
 }
 
 /// The first broker of every rack, then the second of every rack, and so on.

@@ -208,6 +208,7 @@ impl TopicChange {
                 let topic =
                     Topic { id, name, configs, durability, min_insync_replicas, partitions };
                 image.put_topic(topic);
+                image.settle_new(id, 0);
                 find(image, id)
             }
             Self::Grow { id, from, partitions } => {
@@ -216,6 +217,7 @@ impl TopicChange {
                 require!(unchanged, INVALID_PARTITIONS, "the topic has grown meanwhile");
                 topic.partitions.extend(build(partitions));
                 image.put_topic(topic);
+                image.settle_new(id, from as usize);
                 find(image, id)
             }
             Self::Configure { id, configs, min_insync_replicas } => {

@@ -13,6 +13,8 @@ pub struct Broker {
     pub id: NodeId,
     /// The epoch of its latest registration.
     pub epoch: BrokerEpoch,
+    /// It has stopped or gone silent, so its replicas count as offline.
+    pub fenced: bool,
     /// Its rack, if it has one.
     pub rack: Option<String>,
     /// Where clients reach it.

@@ -38,6 +38,8 @@ pub(crate) struct Cluster {
     pub format_version: u16,
     pub last_broker_epoch: BrokerEpoch,
     pub next_producer_id: ProducerId,
+    /// How many plans have changed topics. A plan takes effect only on the revision that it saw.
+    pub topics_revision: u64,
 }
 
 impl Image {
@@ -97,11 +99,12 @@ impl Image {
         self.deleted.values()
     }
 
-    /// Whether a replica's broker or directory is out of service. One that has yet to be created
-    /// is not.
+    /// Whether a replica's broker is fenced, or its directory is out of service. One that has yet
+    /// to be created has no directory to be.
     pub fn is_offline(&self, replica: &Replica) -> bool {
         self.broker(replica.node).is_none_or(|broker| {
-            replica.dir.is_some_and(|dir| broker.dir(dir).is_none_or(LogDir::is_offline))
+            broker.fenced
+                || replica.dir.is_some_and(|dir| broker.dir(dir).is_none_or(LogDir::is_offline))
         })
     }
 

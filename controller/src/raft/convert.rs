@@ -1,12 +1,14 @@
 //! Between openraft's types and the ones that we store, so that its formats never reach a disk.
 
 use std::io;
+use std::sync::Arc;
 
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use openraft::{EntryPayload, Membership};
 
 use super::Types;
+use crate::Image;
 use crate::store::format::{Entry, EntryId, Member, Members, Payload, Snapshot, Vote};
 
 impl From<LogIdOf<Types>> for EntryId {
@@ -68,6 +70,15 @@ pub fn raft_entry(entry: &Entry) -> io::Result<EntryOf<Types>> {
         Payload::Members(members) => EntryPayload::Membership(membership(members)?),
     };
     Ok(openraft::Entry { log_id: entry.id.into(), payload })
+}
+
+pub fn stored_snapshot(meta: &SnapshotMetaOf<Types>, image: Arc<Image>) -> Snapshot {
+    Snapshot {
+        last: meta.last_log_id.map(Into::into),
+        members_since: meta.last_membership.log_id().map(Into::into),
+        members: meta.last_membership.membership().into(),
+        image,
+    }
 }
 
 pub fn snapshot_meta(snapshot: &Snapshot) -> io::Result<SnapshotMetaOf<Types>> {

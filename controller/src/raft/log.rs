@@ -34,10 +34,9 @@ impl RaftLogStorage<Types> for Store {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let log = self.log();
-        let last = log.entries.values().next_back().map(|entry| entry.id).or(log.purged);
         Ok(LogState {
             last_purged_log_id: log.purged.map(Into::into),
-            last_log_id: last.map(Into::into),
+            last_log_id: log.last().map(Into::into),
         })
     }
 

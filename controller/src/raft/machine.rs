@@ -13,7 +13,7 @@ use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMe
 use tokio::sync::watch;
 
 use super::Types;
-use super::convert::snapshot_meta;
+use super::convert::{snapshot_meta, stored_snapshot};
 use crate::store::Store;
 use crate::store::format::Snapshot;
 use crate::{Image, Outcome};
@@ -44,7 +44,7 @@ impl Machine {
     }
 }
 
-fn raft_snapshot(snapshot: &Snapshot) -> io::Result<RaftSnapshot> {
+pub fn raft_snapshot(snapshot: &Snapshot) -> io::Result<RaftSnapshot> {
     Ok(RaftSnapshot { meta: snapshot_meta(snapshot)?, snapshot: snapshot.image.clone() })
 }
 
@@ -94,12 +94,7 @@ impl RaftStateMachine<Types> for Machine {
         meta: &SnapshotMetaOf<Types>,
         image: Arc<Image>,
     ) -> io::Result<()> {
-        let snapshot = Snapshot {
-            last: meta.last_log_id.map(Into::into),
-            members_since: meta.last_membership.log_id().map(Into::into),
-            members: meta.last_membership.membership().into(),
-            image: image.clone(),
-        };
+        let snapshot = stored_snapshot(meta, image.clone());
         self.store.write_snapshot(&snapshot).await?;
         self.state = snapshot;
         self.publish(image);

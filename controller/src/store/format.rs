@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use larch_protocol::DirId;
+use larch_protocol::{ClusterId, DirId, NodeId};
 use larch_storage::files::{Flaw, Format, decode};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,23 @@ use crate::{Command, Image};
 pub(crate) const LOG_NAMES: [&str; 2] = ["raft-log.0", "raft-log.1"];
 pub(crate) const SNAPSHOT_NAMES: [&str; 2] = ["snapshot.0", "snapshot.1"];
 pub(crate) const MARK_NAME: &str = "mark";
+
+/// The cluster in the identity of a directory that has yet to form or join one.
+pub(crate) const NO_CLUSTER: ClusterId = ClusterId([0; 16]);
+
+/// The term of the entries with which a cluster begins. Every election is for a later one.
+pub(crate) const FOUNDING_TERM: u64 = 1;
+
+/// A node's id in Raft. Part of it comes from the metadata directory's id, so that to Raft a wiped
+/// node is a stranger, who owes and is owed nothing.
+pub(crate) fn member_id(node: NodeId, dir: DirId) -> u64 {
+    let [a, b, c, d, ..] = dir.0;
+    u64::from(node.0) << 32 | u64::from(u32::from_be_bytes([a, b, c, d]))
+}
+
+pub(crate) fn node_of(member: u64) -> NodeId {
+    NodeId((member >> 32) as u32)
+}
 
 /// Names an entry. The order of the fields is the order of the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,10 +48,14 @@ pub(crate) struct Vote {
     pub granted: bool,
 }
 
-/// A voter or a learner. With its node id, the directory's id tells it from a wiped successor.
+/// A voter or a learner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub metadata_dir: Option<DirId>,
+    /// Empty for a node that has never had peers.
+    pub address: String,
+    /// Another directory has taken its node id. It stays only until that one has its vote.
+    pub replaced: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +63,21 @@ pub(crate) struct Members {
     /// Two sets while the voters are being changed.
     pub voters: Vec<BTreeSet<u64>>,
     pub nodes: BTreeMap<u64, Member>,
+}
+
+impl Members {
+    pub fn all_voters(nodes: BTreeMap<u64, Member>) -> Members {
+        Members { voters: vec![nodes.keys().copied().collect()], nodes }
+    }
+
+    pub fn voter_ids(&self) -> BTreeSet<u64> {
+        self.voters.iter().flatten().copied().collect()
+    }
+
+    /// The member that now has a node id.
+    pub fn holder_of(&self, node: NodeId) -> Option<u64> {
+        self.nodes.iter().find(|(id, it)| node_of(**id) == node && !it.replaced).map(|(id, _)| *id)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +96,8 @@ pub(crate) enum Payload {
 /// All that Raft keeps but the snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Log {
+    /// Rises when the quorum is recovered. Nodes of different lineages do not work together.
+    pub lineage: u64,
     pub vote: Option<Vote>,
     /// The last entry that was dropped because a snapshot covers it.
     pub purged: Option<EntryId>,
@@ -74,6 +112,8 @@ pub(crate) enum Change {
     /// Drops the entry with this index, and all later ones.
     Truncate(u64),
     Purge(EntryId),
+    /// Takes the place of the whole log, while Raft is not running.
+    Reset(Log),
 }
 
 impl Log {
@@ -88,6 +128,22 @@ impl Log {
                 self.entries.retain(|&index, _| index > last.index);
                 self.purged = Some(*last);
             }
+            Change::Reset(log) => *self = log.clone(),
+        }
+    }
+
+    pub fn last(&self) -> Option<EntryId> {
+        self.entries.values().next_back().map(|entry| entry.id).or(self.purged)
+    }
+
+    /// Appends entries as if a member had been elected for a term, and had written them.
+    pub fn decree(&mut self, term: u64, leader: u64, members: Members, command: Command) {
+        self.vote = Some(Vote { term, node: leader, granted: true });
+        for payload in [Payload::Members(members), Payload::Command(Arc::new(command))] {
+            let index = self.last().map_or(0, |last| last.index + 1);
+            // Raft takes the very first entry to be older than any election.
+            let id = EntryId { term: if index == 0 { 0 } else { term }, leader, index };
+            self.entries.insert(index, Entry { id, payload });
         }
     }
 }

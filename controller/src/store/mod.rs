@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use larch_protocol::NodeId;
+use larch_protocol::{ClusterId, NodeId};
 use larch_storage::disk::Disk;
 use larch_storage::files::Identity;
 use larch_storage::{IoError, StorageError};
@@ -24,13 +24,14 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 
 use self::files::Folder;
-use self::format::{Change, Log, Snapshot};
+use self::format::{Change, Log, Members, Payload, Snapshot};
 use self::recover::Recovered;
 use self::writer::{Done, Job, Writer};
 use crate::ControllerError;
 
 pub use dump::dump;
 
+const START_STALL_MAX: Duration = Duration::from_secs(5);
 const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// How the writing goes. Its channel closes when the thread has let go of the directory.
@@ -62,13 +63,14 @@ impl Store {
         root: PathBuf,
         node: NodeId,
         log_dirs: Vec<(PathBuf, Identity)>,
+        may_join: bool,
     ) -> Result<Store, ControllerError> {
         let (jobs, queue) = mpsc::channel();
         let (reporter, status) = watch::channel(Status::default());
         let (answer, opened) = oneshot::channel();
         let start = move || -> Result<_, ControllerError> {
             let folder = Folder { disk, root };
-            let lock = recover::claim(&folder, node, &log_dirs)?;
+            let lock = recover::claim(&folder, node, &log_dirs, may_join)?;
             let (recovered, files) = recover::recover(&folder, node)?;
             Ok((lock, recovered, files, folder))
         };
@@ -105,6 +107,52 @@ impl Store {
 
     pub fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock()
+    }
+
+    /// Makes the directory a cluster's, with the log that it begins with. The identity comes last,
+    /// so a crash leaves a directory that is in no cluster, and whose log counts for nothing.
+    pub async fn enter(&mut self, cluster: ClusterId, log: Log) -> Result<(), ControllerError> {
+        self.reset(log).await?;
+        let (identity, (answer, kept)) =
+            (Identity { cluster, ..self.identity }, oneshot::channel());
+        self.jobs.send(Job::Identity(identity, answer)).ok();
+        kept.await.map_err(|_| ControllerError::Stopped(stopped().to_string()))??;
+        self.identity = identity;
+        Ok(())
+    }
+
+    /// Replaces the log in one step, while Raft is not running.
+    pub async fn reset(&self, log: Log) -> Result<(), ControllerError> {
+        tokio::select! {
+            written = self.write(Change::Reset(log)) => written.map_err(|cause| {
+                self.failure().unwrap_or(ControllerError::Stopped(cause.to_string()))
+            }),
+            error = self.stalled() => Err(error),
+        }
+    }
+
+    /// Resolves when changes have waited for room for longer than a start should.
+    pub async fn stalled(&self) -> ControllerError {
+        loop {
+            tokio::time::sleep(START_STALL_MAX).await;
+            if let Some(error) = self.status.borrow().stall.clone() {
+                return StorageError::from(error).into();
+            }
+        }
+    }
+
+    /// Why the thread has ended, if the disk is the cause.
+    pub fn failure(&self) -> Option<ControllerError> {
+        self.status.borrow().failure.clone().map(|error| StorageError::from(error).into())
+    }
+
+    /// The newest membership, committed or not.
+    pub fn members(&self) -> Members {
+        let logged = self.log().entries.values().rev().find_map(|entry| match &entry.payload {
+            Payload::Members(members) => Some(members.clone()),
+            _ => None,
+        });
+        logged.or_else(|| Some(self.snapshot()?.members)).unwrap_or_default()
     }
 
     /// The newest durable snapshot.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use larch_protocol::{ClusterId, DirId, NodeId};
+use larch_protocol::{DirId, NodeId};
 use larch_storage::disk::Open;
 use larch_storage::files::{self, DirLock, Flaw, Format, Identity, Slots};
 use larch_storage::{Op, StorageError, Trouble};
@@ -30,26 +30,28 @@ pub struct Recovered {
 /// Why a copy cannot be used.
 type Problem = String;
 
-/// Checks whose directory it is, makes it if need be, and locks it.
+/// Checks whose directory it is, makes it if need be, and locks it. `may_join` says that other
+/// nodes can give back metadata that is missing.
 pub fn claim(
     folder: &Folder,
     node: NodeId,
     log_dirs: &[(PathBuf, Identity)],
+    may_join: bool,
 ) -> Result<DirLock, ControllerError> {
     let (disk, root) = (&*folder.disk, &folder.root);
-    match persist(None, || Identity::read(disk, root))? {
-        Some(own) => {
-            own.expect(root, own.cluster, node)?;
-            log_dirs.iter().try_for_each(|(path, found)| found.expect(path, own.cluster, node))?;
-        }
-        None => {
-            if let Some((log_dir, _)) = log_dirs.first() {
+    let own = persist(None, || Identity::read(disk, root))?;
+    let cluster = match (own.filter(|own| own.cluster != NO_CLUSTER), log_dirs.first()) {
+        (Some(own), _) => own.expect(root, own.cluster, node).map(|()| own.cluster)?,
+        (None, Some((log_dir, _))) if !may_join => {
+            if own.is_none() {
                 persist(None, || require_unused(folder))?;
-                let (metadata_dir, log_dir) = (root.clone(), log_dir.clone());
-                return Err(ControllerError::MetadataMissing { metadata_dir, log_dir });
             }
+            let (metadata_dir, log_dir) = (root.clone(), log_dir.clone());
+            return Err(ControllerError::MetadataMissing { metadata_dir, log_dir });
         }
-    }
+        (None, first) => first.map_or(NO_CLUSTER, |(_, found)| found.cluster),
+    };
+    log_dirs.iter().try_for_each(|(path, found)| found.expect(path, cluster, node))?;
     Ok(persist(None, || {
         files::create_folders(disk, root)?;
         DirLock::take(disk, root)
@@ -59,6 +61,10 @@ pub fn claim(
 /// Recovers a directory that has been claimed.
 pub fn recover(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), StorageError> {
     persist(Some(folder), || match Identity::read(&*folder.disk, &folder.root)? {
+        // Until it is in a cluster, a mistaken node id can be corrected.
+        Some(identity) if identity.cluster == NO_CLUSTER => {
+            reopen(folder, Identity { node, ..identity })
+        }
         Some(identity) => {
             identity.expect(&folder.root, identity.cluster, node)?;
             reopen(folder, identity)
@@ -92,7 +98,7 @@ fn create(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), Stora
     let mut writer = LogWriter::new(folder.clone(), marks, mark.unwrap_or_default());
     writer.commit(&Log::default(), Vec::new())?;
     writer.mend_mark()?;
-    let identity = Identity { cluster: ClusterId::random(), node, dir: DirId::random() };
+    let identity = Identity { cluster: NO_CLUSTER, node, dir: DirId::random() };
     identity.keep(&*folder.disk, &folder.root)?;
     Ok((Recovered { identity, log: Log::default(), snapshot: None }, writer))
 }
@@ -127,6 +133,10 @@ fn reopen(folder: &Folder, identity: Identity) -> Result<(Recovered, LogWriter),
     })?;
     let newest = logs.iter().flatten().max_by_key(|(end, _)| *end);
     let (end, log) = newest.ok_or_else(|| both_damaged(folder, LOG_NAMES, &logs))?.clone();
+
+    if identity.cluster == NO_CLUSTER && log.vote.is_some_and(|vote| vote.term > FOUNDING_TERM) {
+        return Err(lost(folder, "it holds a cluster's log, but not the cluster's id".into()));
+    }
 
     let snapshots = read_copies::<Snapshot, _>(folder, SNAPSHOT_NAMES, |bytes| {
         let (snapshot, _) = files::decode::<Snapshot>(bytes)?;

@@ -12,7 +12,7 @@ use super::*;
 const ROOT: &str = "/data/meta";
 
 async fn open(disk: &SimDisk) -> Result<Store, ControllerError> {
-    Store::open(Arc::new(disk.clone()), ROOT.into(), NodeId(1), Vec::new()).await
+    Store::open(Arc::new(disk.clone()), ROOT.into(), NodeId(1), Vec::new(), false).await
 }
 
 thread_local! {
@@ -32,7 +32,7 @@ fn recover(disk: &SimDisk) -> Result<(Recovered, usize), ControllerError> {
     });
     WARNINGS.set(0);
     let folder = Folder { disk: Arc::new(disk.clone()), root: ROOT.into() };
-    let _lock = recover::claim(&folder, NodeId(1), &[])?;
+    let _lock = recover::claim(&folder, NodeId(1), &[], false)?;
     Ok((recover::recover(&folder, NodeId(1))?.0, WARNINGS.get()))
 }
 

@@ -7,8 +7,8 @@ use std::io;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use larch_storage::files::ballast;
-use larch_storage::{IoError, Trouble};
+use larch_storage::files::{Identity, ballast};
+use larch_storage::{IoError, StorageError, Trouble};
 use tokio::sync::{oneshot, watch};
 
 use super::Status;
@@ -26,6 +26,7 @@ pub enum Job {
     /// Answered with `false` if it could not be stored now, but may be later. It does not wait
     /// here, where it would hold up the small change that frees room.
     Snapshot(Snapshot, oneshot::Sender<bool>),
+    Identity(Identity, oneshot::Sender<Result<(), StorageError>>),
     Stop,
 }
 
@@ -77,6 +78,9 @@ impl Writer {
                         waiting.push(done);
                     }
                     Job::Snapshot(snapshot, answer) => snapshots.push((snapshot, answer)),
+                    Job::Identity(identity, answer) => {
+                        answer.send(identity.keep(&*self.folder.disk, &self.folder.root)).ok();
+                    }
                     Job::Stop => stop = true,
                 }
             }
