@@ -62,7 +62,7 @@ impl Client {
         Consumer::new(self.clone(), config)
     }
 
-    /// The calls that manage topics and log directories, and describe the cluster.
+    /// The calls that manage topics, log directories and voters, and describe the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.clone())
     }
@@ -163,7 +163,7 @@ impl Client {
         all
     }
 
-    async fn shared(&self, address: &str) -> Result<Connection> {
+    pub(crate) async fn shared(&self, address: &str) -> Result<Connection> {
         let open = self.0.connections.lock().get(address).filter(|c| !c.is_closed()).cloned();
         if let Some(connection) = open {
             return Ok(connection);

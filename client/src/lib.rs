@@ -46,7 +46,9 @@ pub use config::{ClientConfig, Tls};
 pub use connection::Connection;
 pub use consumer::{ConsumedRecord, Consumer, ConsumerConfig, Start};
 pub use error::{Error, Result};
-pub use larch_protocol::admin::{DamagedRange, Dir as LogDir, DirReplica};
+pub use larch_protocol::admin::{
+    Cluster as ClusterStatus, DamagedRange, Dir as LogDir, DirReplica, Node as ClusterNode,
+};
 pub use larch_protocol::compression::Codec;
 pub use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, TopicId};
 pub use metadata::{Broker, Cluster, Partition, Topic};

@@ -3,12 +3,12 @@
 //! Invariant: an order is sent at most once, since some destroy data. Only connecting and listing
 //! are retried.
 
-use larch_protocol::admin::{Command, Dir as LogDir, LarchAdminRequest};
-use larch_protocol::{ErrorCode, NodeId, PartitionIndex};
-use tokio::time::timeout;
+use larch_protocol::admin::{Command, Dir as LogDir};
+use larch_protocol::{NodeId, PartitionIndex};
 
+use super::own::{is_larch, require_larch, send};
 use super::{Admin, kafka_dirs};
-use crate::{Connection, Error, Result};
+use crate::{Connection, Result};
 
 impl Admin {
     /// A broker's log directories. Apache Kafka gives no reasons and no damage, and calls a
@@ -17,7 +17,7 @@ impl Admin {
         let listing = || async {
             let connection = self.client.broker(broker).await?;
             match is_larch(&connection) {
-                true => send(&connection, &Command::ListDirs).await,
+                true => Ok(send(&connection, &Command::ListDirs).await?.dirs),
                 false => kafka_dirs::describe(&connection, broker).await,
             }
         };
@@ -35,7 +35,9 @@ impl Admin {
     ) -> Result<()> {
         let connection = self.reach(broker).await?;
         if !is_larch(&connection) {
-            return self.once(broker, kafka_dirs::alter(&connection, topic, partition, path)).await;
+            return self
+                .once(&connection, kafka_dirs::alter(&connection, topic, partition, path))
+                .await;
         }
         let command = Command::MoveReplica { topic: topic.into(), partition, path: path.into() };
         self.order(broker, command).await
@@ -100,54 +102,17 @@ impl Admin {
         self.order(leader, Command::Elect { topic: topic.into(), partition }).await
     }
 
-    /// Fails with [`Error::NotLarch`] unless the broker takes Larch's own commands.
+    /// Fails with [`crate::Error::NotLarch`] unless the broker takes Larch's own commands.
     pub async fn require_larch(&self, broker: NodeId) -> Result<()> {
-        self.larch(broker).await.map(drop)
+        require_larch(self.reach(broker).await?).map(drop)
     }
 
     async fn order(&self, broker: NodeId, command: Command) -> Result<()> {
-        self.once(broker, send(&self.larch(broker).await?, &command)).await.map(drop)
-    }
-
-    async fn larch(&self, broker: NodeId) -> Result<Connection> {
-        let connection = self.reach(broker).await?;
-        match is_larch(&connection) {
-            true => Ok(connection),
-            false => Err(Error::NotLarch { address: connection.address().to_owned() }),
-        }
+        let connection = require_larch(self.reach(broker).await?)?;
+        self.once(&connection, send(&connection, &command)).await.map(drop)
     }
 
     async fn reach(&self, broker: NodeId) -> Result<Connection> {
         self.client.retry(|| self.client.broker(broker)).await
-    }
-
-    async fn once<T>(&self, broker: NodeId, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let limit = self.client.config().timeout;
-        let silent = |_| Err(self.client.silence(Some(broker)).timed_out(limit));
-        timeout(limit, call).await.unwrap_or_else(silent)
-    }
-}
-
-fn is_larch(connection: &Connection) -> bool {
-    connection.version::<LarchAdminRequest>().is_ok()
-}
-
-async fn send(connection: &Connection, command: &Command) -> Result<Vec<LogDir>> {
-    let reply = connection.send(&LarchAdminRequest::new(command)).await?;
-    let address = connection.address().to_owned();
-    let outcome = match reply.content() {
-        Ok(outcome) => outcome,
-        Err(cause) => return Err(Error::Protocol { address, cause }),
-    };
-    match outcome.error {
-        ErrorCode::NONE => Ok(outcome.dirs),
-        code @ (ErrorCode::REQUEST_TIMED_OUT | ErrorCode::NOT_CONTROLLER) => {
-            let subject = "the command".into();
-            Err(Error::Broker { address, subject, code, message: outcome.message })
-        }
-        code => {
-            let reason = outcome.message.unwrap_or_else(|| code.to_string());
-            Err(Error::Refused { address, code, reason })
-        }
     }
 }

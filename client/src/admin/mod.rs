@@ -6,6 +6,8 @@
 mod configs;
 mod dirs;
 mod kafka_dirs;
+mod own;
+mod quorum;
 mod records;
 mod topics;
 
@@ -18,15 +20,17 @@ use tokio::time::{sleep, timeout};
 pub use self::configs::{ConfigEntry, ConfigSource};
 pub use self::records::TopicDescription;
 pub use self::topics::NewTopic;
+use crate::metadata::Metadata;
 use crate::retry::wire_ms;
-use crate::{Client, Cluster, Connection, Result};
+use crate::{Client, Cluster, Connection, Error, Result};
 
 /// The longest wait for every broker to show a change that the controller has made.
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics and log directories, and describes the cluster. Each call retries until the
-/// client's timeout, but an order about a directory, a move or a leader is sent only once.
+/// Manages topics, log directories and voters, and describes the cluster. Each call retries until
+/// the client's timeout, but an order about a directory, a move, a leader or a voter is sent only
+/// once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,
@@ -43,7 +47,13 @@ impl Admin {
     }
 
     async fn controller(&self) -> Result<Connection> {
-        let cluster = self.client.metadata(Some(&[]), false).await?.cluster;
+        let Metadata { from, cluster, .. } = self.client.metadata(Some(&[]), false).await?;
+        // Larch may go on naming a dead controller, above all without a quorum. The broker that
+        // has just answered is alive, and can say what is wrong.
+        let answered = self.client.shared(&from).await?;
+        if own::is_larch(&answered) {
+            return Ok(answered);
+        }
         // Any broker passes a request on, so a cluster that names no controller is still served.
         let id = cluster.controller.or(cluster.brokers.first().map(|broker| broker.id));
         self.client.broker(id.ok_or_else(|| self.client.silence(None))?).await
@@ -61,6 +71,17 @@ impl Admin {
                 judge(connection.address(), connection.send(request).await?)
             })
             .await
+    }
+
+    /// Gives a `call` on `connection` the client's timeout, and no second try.
+    async fn once<T>(
+        &self,
+        connection: &Connection,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let (limit, address) = (self.client.config().timeout, connection.address().to_owned());
+        let silent = |_| Err(Error::NoAnswer { address }.timed_out(limit));
+        timeout(limit, call).await.unwrap_or_else(silent)
     }
 
     /// Waits until each broker that answers `shows` the change. The change is made either way,

@@ -55,11 +55,16 @@ pub struct Common {
 impl Common {
     /// Starts the log, and makes the first contact with the cluster.
     pub async fn connect(&self) -> Result<Client, Failure> {
+        self.connect_within(self.timeout.unwrap_or(FIRST_CONTACT)).await
+    }
+
+    /// As [`Common::connect`], with this long for the first contact.
+    pub async fn connect_within(&self, limit: Duration) -> Result<Client, Failure> {
         self.start_log();
         let mut config = ClientConfig::new(&self.brokers)
             .timeout(self.timeout())
             .request_timeout(self.timeout())
-            .connect_timeout(self.timeout.unwrap_or(FIRST_CONTACT));
+            .connect_timeout(limit);
         let ca = self.ca.as_deref();
         let tls = match self.cert.as_deref().zip(self.key_file.as_deref()) {
             Some((cert, key)) => Some(Tls::mutual(ca, cert, key)),

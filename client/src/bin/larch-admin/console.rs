@@ -2,12 +2,16 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use larch_client::Client;
 use larch_client::cli::{Common, Failure, output};
 use serde_json::Value;
+
+/// The pause between two looks at something that is under way.
+pub const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Console {
     common: Common,
@@ -28,6 +32,15 @@ impl Console {
 
     pub async fn connect(&self) -> Result<Client, Failure> {
         self.common.connect().await
+    }
+
+    /// As [`Console::connect`], for a cluster that may still be starting.
+    pub async fn connect_patiently(&self) -> Result<Client, Failure> {
+        self.common.connect_within(self.timeout()).await
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.common.timeout()
     }
 
     /// Prints an answer: `json` with `--json`, and otherwise the table.

@@ -1,6 +1,7 @@
 //! `larch-admin`: manages a cluster. Each family of commands has a file, with a `Command` and
 //! its `run`.
 
+mod cluster;
 mod config_value;
 mod console;
 mod dir;
@@ -35,6 +36,9 @@ enum Family {
     /// Inspect and manage log directories, and move replicas between them
     #[command(subcommand)]
     Dir(dir::Command),
+    /// Check the cluster's health, and change its voters
+    #[command(subcommand)]
+    Cluster(cluster::Command),
 }
 
 const EXAMPLES: &str = "Examples:
@@ -42,7 +46,8 @@ const EXAMPLES: &str = "Examples:
   larch-admin topic describe orders --json
   larch-admin topic trim orders:0 --before 1000
   larch-admin dir list
-  larch-admin dir move orders:0 --broker 1 --to /data/b --wait";
+  larch-admin dir move orders:0 --broker 1 --to /data/b --wait
+  larch-admin cluster status --wait";
 
 fn main() -> ExitCode {
     cli::run(administer)
@@ -53,6 +58,7 @@ async fn administer(args: Args) -> Result<(), Failure> {
     match args.family {
         Family::Topic(command) => command.run(&console).await,
         Family::Partition(command) => command.run(&console).await,
+        Family::Cluster(command) => command.run(&console).await,
         Family::Dir(command) => command.run(&console).await,
     }
 }

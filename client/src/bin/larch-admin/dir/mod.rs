@@ -5,16 +5,12 @@ mod orders;
 mod show;
 
 use std::path::{Component, Path, PathBuf};
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use larch_client::cli::{Failure, parse};
 use larch_client::{Admin, Client, LogDir, NodeId, PartitionIndex};
 
-use crate::console::{Consent, Console, joined};
-
-/// The pause between two looks at something that is under way.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+use crate::console::{Consent, Console, LOOK_EVERY, joined};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
