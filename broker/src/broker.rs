@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use larch_controller::topic_config::TopicDefaults;
@@ -45,6 +45,10 @@ impl Broker {
 
     pub fn image(&self) -> Arc<Image> {
         self.controller.image()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(SeqCst) && self.image().broker(self.node()).is_some_and(|it| !it.fenced)
     }
 
     pub async fn propose<P: Proposal>(&self, proposal: P) -> Result<P::Output, Rejection> {

@@ -25,6 +25,28 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Tool {
+    /// Run a cluster on loopback, a process for each node, until Ctrl-C
+    Dev {
+        /// How many nodes
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=9))]
+        nodes: u16,
+        /// The first node's port, to which each further node adds 100; 0 picks free ones. A folder
+        /// that has been used keeps its ports
+        #[arg(long, default_value_t = 9092)]
+        port: u16,
+        /// Where the nodes keep their configurations and data
+        #[arg(long, default_value = "larch-data/dev")]
+        dir: PathBuf,
+    },
+    /// Make a stopped node the only voter, when most voters are gone for good
+    RecoverQuorum {
+        /// The node's configuration
+        #[arg(short, long, value_name = "FILE")]
+        config: PathBuf,
+        /// Accept the loss of metadata that only the other voters had
+        #[arg(long)]
+        yes: bool,
+    },
     /// Check a configuration and its certificates, and start nothing
     CheckConfig { file: PathBuf },
     /// Decode a segment or any other file of a data directory
@@ -43,6 +65,8 @@ fn main() -> ExitCode {
     let out = &mut io::BufWriter::new(io::stdout().lock());
     let outcome = match arguments.tool {
         None => run(arguments.config),
+        Some(Tool::Dev { nodes, port, dir }) => block_on(tools::dev(nodes, port, &dir)),
+        Some(Tool::RecoverQuorum { config, yes }) => block_on(tools::recover_quorum(&config, yes)),
         Some(Tool::CheckConfig { file }) => tools::check_config(&file, out),
         Some(Tool::Dump { path, json }) => tools::dump(&path, json, out),
         Some(Tool::Verify { dir }) => tools::verify(&dir, out),
@@ -71,8 +95,12 @@ fn run(file: Option<PathBuf>) -> anyhow::Result<()> {
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
     larch_broker::abort_on_shared_panics();
+    block_on(node::run(loaded.config, file))
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let outcome = runtime.block_on(node::run(loaded.config, file));
+    let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
 }

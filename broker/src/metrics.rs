@@ -121,7 +121,11 @@ pub fn render(broker: &Broker) -> String {
         "Bytes of the request and reply budget in use",
         one(broker.budget.used_bytes()),
     );
-    gauge("voters_online", "Metadata voters that are running", one(broker.image().brokers().len()));
+    gauge(
+        "voters_online",
+        "Metadata voters that are running",
+        one(broker.controller.voters_online()),
+    );
     gauge("partitions", "Partitions that need attention", partitions(broker));
 
     let (mut online, mut states, mut free, mut damaged) = (Vec::new(), Vec::new(), Vec::new(), 0);

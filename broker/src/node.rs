@@ -26,25 +26,29 @@ use crate::{http, replica};
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
 
+/// Without a quorum there is nobody to hand over to, and the stop goes on.
+const RETIRE_PATIENCE: Duration = Duration::from_secs(2);
+
 /// Runs a node until it is told to stop. `file` is read again on SIGHUP.
 pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
-    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let mut stop = StopSignals::new()?;
     let hangups = signal(SignalKind::hangup())?;
     let mut background = JoinSet::new();
     let (broker, listeners) = tokio::select! {
         started = start(config, Arc::new(RealDisk), CONTROLLER_PATIENCE, &mut background) => started?,
-        () = either(&mut stop) => return Ok(()),
+        () = stop.heard() => return Ok(()),
     };
     background.spawn(reload_on(hangups, file, broker.clone()));
 
     let outcome = tokio::select! {
         () = serve(&broker, listeners) => Ok(()),
-        () = either(&mut stop) => Ok(()),
+        () = stop.heard() => Ok(()),
         failure = broker.controller.failed() => Err(failure).context("the metadata directory failed"),
+        why = broker.controller.heartbeats(broker.sender) => Err(why).context("this broker has been replaced"),
     };
     tracing::info!("stopping");
     broker.ready.store(false, SeqCst);
-    broker.dirs.finish().await;
+    tokio::join!(broker.controller.retire(broker.sender, RETIRE_PATIENCE), broker.dirs.finish());
     background.shutdown().await;
     broker.controller.shutdown().await;
     tracing::info!("stopped");
@@ -74,7 +78,10 @@ pub(crate) async fn start(
         background.spawn(http::serve(socket, started.clone()));
     }
 
-    let options = Options::new(disk, &config.metadata_dir, config.node_id);
+    let mut options = Options::new(disk, &config.metadata_dir, config.node_id);
+    if let Some(cluster) = &config.cluster {
+        options = options.peers(net::peers::open(cluster, background).await?);
+    }
     let controller = Controller::start(options.log_dirs(identities.found())).await?;
     let dirs = dirs::start(setup, identities, controller.clone()).await?;
     let registration = RegisterBroker {
@@ -85,7 +92,16 @@ pub(crate) async fn start(
         formats: 1..=FORMAT_VERSION,
         dirs: dirs.all().iter().filter_map(dirs::DirStatus::report).collect(),
     };
-    let sender = controller.propose(registration, CONTROLLER_PATIENCE).await;
+    let sender = loop {
+        match controller.propose(registration.clone(), CONTROLLER_PATIENCE).await {
+            // The quorum may be away for a while. A second registration only supersedes the first.
+            Err(rejection) if rejection.code.is_retriable() && config.cluster.is_some() => {
+                tracing::warn!("cannot register yet: {rejection}");
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+            outcome => break outcome,
+        }
+    };
     let broker = Arc::new(Broker {
         sender: sender.context("cannot register with the controller")?,
         topic_defaults: config.topic_defaults(),
@@ -128,10 +144,20 @@ fn advertised(listener: &Listener) -> larch_controller::Listener {
     larch_controller::Listener { name: listener.name.to_string(), host, port }
 }
 
-async fn either([first, second]: &mut [Signal; 2]) {
-    tokio::select! {
-        _ = first.recv() => {}
-        _ = second.recv() => {}
+/// SIGTERM and SIGINT.
+pub(crate) struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn new() -> std::io::Result<StopSignals> {
+        Ok(StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn heard(&mut self) {
+        let [first, second] = &mut self.0;
+        tokio::select! {
+            _ = first.recv() => {}
+            _ = second.recv() => {}
+        }
     }
 }
 

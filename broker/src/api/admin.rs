@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use larch_controller::{RaiseLeaderEpochs, Rejection};
 use larch_protocol::admin::{
-    Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
+    Cluster, Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
 };
 use larch_protocol::{ErrorCode, Offset, PartitionIndex, message};
 
-use super::Client;
 use super::placed::{Placed, move_replica, partition, placed};
+use super::{Client, quorum};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
 use crate::dirs::{DirStatus, operator};
 use crate::{moves, replica};
@@ -21,19 +21,32 @@ pub async fn admin(
     _version: i16,
 ) -> LarchAdminResponse {
     let broker = &client.broker;
-    let refusal = match request.content() {
-        Ok(command) => obey(broker, command).await.err(),
+    let outcome = match request.content() {
+        Ok(command) => obey_any(broker, command).await,
         Err(why) => {
-            Some(Rejection::new(ErrorCode::INVALID_REQUEST, format!("unknown command: {why:.200}")))
+            Err(Rejection::new(ErrorCode::INVALID_REQUEST, format!("unknown command: {why:.200}")))
         }
     };
-    let error = refusal.as_ref().map_or(ErrorCode::NONE, |it| it.code);
-    LarchAdminResponse::new(&Outcome {
-        error,
-        message: refusal.map(|it| it.message),
-        dirs: list(broker),
-        cluster: None,
-    })
+    let (error, message, cluster) = match outcome {
+        Ok(cluster) => (ErrorCode::NONE, None, cluster),
+        Err(refusal) => (refusal.code, Some(refusal.message), None),
+    };
+    LarchAdminResponse::new(&Outcome { error, message, dirs: list(broker), cluster })
+}
+
+/// Gives the cluster after a command that concerns it.
+async fn obey_any(broker: &Broker, command: Command) -> Result<Option<Cluster>, Rejection> {
+    match command {
+        Command::DescribeCluster => {}
+        Command::AddVoter { node } => {
+            broker.controller.set_voter(node, true, CONTROLLER_PATIENCE).await?
+        }
+        Command::RemoveVoter { node } => {
+            broker.controller.set_voter(node, false, CONTROLLER_PATIENCE).await?
+        }
+        other => return obey(broker, other).await.map(|()| None),
+    }
+    quorum::describe(broker).await.map(Some)
 }
 
 async fn obey(broker: &Broker, command: Command) -> Result<(), Rejection> {

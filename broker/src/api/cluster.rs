@@ -41,16 +41,25 @@ pub fn unsupported_version(head: RequestHead) -> Reply {
 }
 
 impl Client {
-    /// The brokers that have this client's listener: id, address and rack.
-    pub(super) fn brokers<'a>(
-        &'a self,
-        image: &'a Image,
-    ) -> impl Iterator<Item = (i32, &'a Listener, Option<StrBytes>)> {
+    /// The brokers that have this client's listener, each with that listener. One that answers is
+    /// never fenced to its own clients, whatever the controller thinks.
+    pub(super) fn brokers<'a>(&'a self, image: &'a Image) -> impl Iterator<Item = Reachable<'a>> {
         image.brokers().filter_map(|broker| {
-            let rack = broker.rack.as_deref().map(Into::into);
-            Some((broker.id.to_wire(), broker.listener(&self.listener)?, rack))
+            Some(Reachable {
+                id: broker.id.to_wire(),
+                at: broker.listener(&self.listener)?,
+                rack: broker.rack.as_deref().map(Into::into),
+                fenced: broker.fenced && broker.id != self.broker.node(),
+            })
         })
     }
+}
+
+pub(super) struct Reachable<'a> {
+    pub id: i32,
+    pub at: &'a Listener,
+    pub rack: Option<StrBytes>,
+    pub fenced: bool,
 }
 
 pub async fn describe(
@@ -67,12 +76,14 @@ pub async fn describe(
         return message!(DescribeClusterResponse { error_code: code.0, error_message });
     }
     let image = client.broker.image();
-    let brokers = client.brokers(&image).map(|(broker_id, at, rack)| {
+    let brokers = client.brokers(&image).filter(|it| !it.fenced || request.include_fenced_brokers);
+    let brokers = brokers.map(|Reachable { id: broker_id, at, rack, fenced: is_fenced }| {
         message!(DescribeClusterBroker {
             broker_id,
             host: at.host.as_str().into(),
             port: at.port.into(),
-            rack
+            rack,
+            is_fenced
         })
     });
     let mut response = message!(DescribeClusterResponse {

@@ -11,7 +11,7 @@ use larch_protocol::wire::metadata_response::{
 use larch_protocol::wire::{MetadataRequest, MetadataResponse};
 use larch_protocol::{ErrorCode, NodeId, TopicId, message, topic_name};
 
-use super::cluster::CLUSTER_OPERATIONS;
+use super::cluster::{CLUSTER_OPERATIONS, Reachable};
 use super::{Client, topics};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
 use crate::replica;
@@ -40,18 +40,19 @@ pub async fn metadata(
     let image = broker.image();
     let mut topics: Vec<_> = match wanted {
         Some(wanted) => {
-            wanted.into_iter().map(|it| look_up(broker, &image, it, &failures, version)).collect()
+            wanted.into_iter().map(|it| look_up(&client, &image, it, &failures, version)).collect()
         }
         None => {
             let mut all: Vec<_> = image.topics().collect();
             all.sort_by_key(|topic| &topic.name);
-            all.into_iter().map(|topic| describe(broker, &image, topic)).collect()
+            all.into_iter().map(|topic| describe(&client, &image, topic)).collect()
         }
     };
     if request.include_topic_authorized_operations {
         topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
     }
-    let brokers = client.brokers(&image).map(|(node_id, at, rack)| {
+    let brokers = client.brokers(&image).filter(|it| !it.fenced);
+    let brokers = brokers.map(|Reachable { id: node_id, at, rack, .. }| {
         message!(MetadataResponseBroker {
             node_id,
             host: at.host.as_str().into(),
@@ -102,7 +103,7 @@ async fn create_missing(
 }
 
 fn look_up(
-    broker: &Broker,
+    client: &Client,
     image: &Image,
     wanted: MetadataRequestTopic,
     failures: &HashMap<String, ErrorCode>,
@@ -122,7 +123,7 @@ fn look_up(
         }
     };
     match found {
-        Ok(topic) => describe(broker, image, topic),
+        Ok(topic) => describe(client, image, topic),
         Err(code) => {
             let name = name.or((version < 12).then(Default::default));
             message!(MetadataResponseTopic { error_code: code.0, name, topic_id })
@@ -130,16 +131,23 @@ fn look_up(
     }
 }
 
-fn describe(broker: &Broker, image: &Image, topic: &Topic) -> MetadataResponseTopic {
+fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTopic {
+    let broker = &*client.broker;
+    let listens =
+        |node| image.broker(node).is_some_and(|it| it.listener(&client.listener).is_some());
     let partitions = topic.partitions_with_ids().map(|(id, partition)| {
         // The broker knows of its own disk's failure before the metadata does.
         let lost = |node| node == broker.node() && replica::is_lost(broker, id, partition);
         let offline = partition.replicas.iter().filter(|it| image.is_offline(it) || lost(it.node));
-        let leader = partition.leader.filter(|&leader| !lost(leader));
+        let leader = match partition.leader.filter(|&leader| !lost(leader)) {
+            Some(leader) if listens(leader) => Ok(leader),
+            Some(_) => Err(ErrorCode::LISTENER_NOT_FOUND),
+            None => Err(ErrorCode::LEADER_NOT_AVAILABLE),
+        };
         message!(MetadataResponsePartition {
-            error_code: leader.map_or(ErrorCode::LEADER_NOT_AVAILABLE, |_| ErrorCode::NONE).0,
+            error_code: leader.err().unwrap_or(ErrorCode::NONE).0,
             partition_index: id.index.to_wire(),
-            leader_id: NodeId::option_to_wire(leader),
+            leader_id: NodeId::option_to_wire(leader.ok()),
             leader_epoch: partition.leader_epoch.to_wire(),
             replica_nodes: partition.replicas.iter().map(|it| it.node.to_wire()).collect(),
             isr_nodes: partition.isr.iter().map(|node| node.to_wire()).collect(),

@@ -11,6 +11,7 @@ mod metadata;
 mod offsets;
 mod placed;
 mod produce;
+mod quorum;
 mod topics;
 
 use std::pin::Pin;

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use larch_controller::topic_config::{self, Key, TopicDefaults};
 
-use super::{Config, Durability};
+use super::{Address, Config, Durability};
 
 const UNKNOWN_KEY: &str = "unknown key";
 
@@ -30,7 +30,7 @@ impl Mistake {
     }
 }
 
-fn require(holds: bool, key: impl Into<String>, problem: &str) -> Result<(), Mistake> {
+pub(super) fn require(holds: bool, key: impl Into<String>, problem: &str) -> Result<(), Mistake> {
     if holds { Ok(()) } else { Err(Mistake::new(key, problem)) }
 }
 
@@ -40,6 +40,7 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     require(config.rack.as_ref().is_none_or(|it| it.len() < 256), "rack", "it is too long")?;
     check_directories(&mut config, base)?;
     check_listeners(&mut config, base)?;
+    config.cluster.as_mut().map_or(Ok(()), |cluster| cluster.check(base))?;
     check_topics(&config)?;
 
     let limits = &config.limits;
@@ -87,20 +88,27 @@ fn check_listeners(config: &mut Config, base: &Path) -> Result<(), Mistake> {
         require(unique, key("name"), "another listener has the same name")?;
         let free = this.bind.port == 0 || earlier.iter().all(|other| other.bind != this.bind);
         require(free, key("bind"), "another listener has the same address")?;
-        match &this.advertise {
-            None => require(
-                !this.bind.is_wildcard(),
-                key("bind"),
-                "clients cannot connect to a wildcard; set `advertise` to an address they can reach",
-            )?,
-            Some(told) => require(
-                !told.is_wildcard() && told.port != 0,
-                key("advertise"),
-                "it must be a host and port that clients can reach",
-            )?,
-        }
+        check_advertised(&this.bind, this.advertise.as_ref(), &format!("listeners[{at}]"))?;
     }
     Ok(())
+}
+
+pub(super) fn check_advertised(
+    bind: &Address,
+    told: Option<&Address>,
+    table: &str,
+) -> Result<(), Mistake> {
+    match told {
+        None => {
+            let problem =
+                "nobody can connect to a wildcard; set `advertise` to an address they can reach";
+            require(!bind.is_wildcard(), format!("{table}.bind"), problem)
+        }
+        Some(told) => {
+            let problem = "it must be a host and port that others can reach";
+            require(told.is_reachable(), format!("{table}.advertise"), problem)
+        }
+    }
 }
 
 fn check_topics(config: &Config) -> Result<(), Mistake> {
@@ -109,7 +117,11 @@ fn check_topics(config: &Config) -> Result<(), Mistake> {
     let in_range = (1..=most).contains(&(topics.partitions as usize));
     require(in_range, "topics.partitions", &format!("it must be from 1 to {most}"))?;
     let one = topics.replication_factor.is_none_or(|replicas| replicas == 1);
-    require(one, "topics.replication_factor", "a cluster of one node holds exactly 1 replica")?;
+    require(
+        one,
+        "topics.replication_factor",
+        "a partition has exactly 1 replica, as Larch does not replicate yet",
+    )?;
     for (name, value) in &topics.defaults.0 {
         let key = format!("topics.defaults.{name}");
         require(name != topic_config::DURABILITY, &key, "set storage.durability instead")?;
@@ -120,7 +132,7 @@ fn check_topics(config: &Config) -> Result<(), Mistake> {
 }
 
 /// Symbolic links stay as they are, since the path may lie on a disk that hangs.
-fn resolve(path: &mut PathBuf, base: &Path, key: &str) -> Result<(), Mistake> {
+pub(super) fn resolve(path: &mut PathBuf, base: &Path, key: &str) -> Result<(), Mistake> {
     require(!path.as_os_str().is_empty(), key, "it cannot be empty")?;
     let home = path.components().next() == Some(Component::Normal("~".as_ref()));
     require(!home, key, "`~` is not expanded here; write the full path")?;

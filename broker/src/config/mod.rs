@@ -3,6 +3,7 @@
 //! Invariant: a [`Config`] has been checked, and its paths are absolute. No key is ignored.
 
 mod check;
+mod cluster;
 mod load;
 mod values;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 use larch_protocol::NodeId;
 use serde::Deserialize;
 
+pub use cluster::{Cluster, PeerTls};
 pub use load::{Loaded, load};
 pub use values::{Address, Patience, Size, Span, TopicDefaults};
 
@@ -24,6 +26,8 @@ pub struct Config {
     pub log_dirs: Vec<PathBuf>,
     pub log_format: LogFormat,
     pub listeners: Vec<Listener>,
+    /// `None` is a cluster of this one node.
+    pub cluster: Option<Cluster>,
     pub http: Option<Http>,
     pub topics: Topics,
     pub storage: Storage,
@@ -41,6 +45,7 @@ impl Default for Config {
             log_dirs: vec!["larch-data/logs".into()],
             log_format: LogFormat::Text,
             listeners: vec![Listener { name: "plain".into(), bind, advertise: None, tls: None }],
+            cluster: None,
             http: None,
             topics: Topics::default(),
             storage: Storage::default(),
@@ -84,7 +89,6 @@ pub struct Http {
 pub struct Topics {
     pub auto_create: bool,
     pub partitions: u32,
-    /// `None` is three, or the number of voters if that is fewer.
     pub replication_factor: Option<u16>,
     pub defaults: TopicDefaults,
 }

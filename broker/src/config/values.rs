@@ -20,6 +20,15 @@ impl Address {
     pub fn is_wildcard(&self) -> bool {
         self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
     }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    }
+
+    /// Whether it could be connected to.
+    pub fn is_reachable(&self) -> bool {
+        !self.is_wildcard() && self.port != 0
+    }
 }
 
 impl TryFrom<String> for Address {

@@ -1,6 +1,5 @@
 //! `/metrics`, `/healthz` and `/readyz`. They answer from the moment the port is bound.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use axum::Router;
@@ -29,7 +28,7 @@ pub async fn serve(socket: TcpListener, started: Started) {
 }
 
 async fn ready(State(started): State<Started>) -> Response {
-    match started.get().is_some_and(|broker| broker.ready.load(SeqCst)) {
+    match started.get().is_some_and(|broker| broker.is_ready()) {
         true => "ready\n".into_response(),
         false => not_ready(),
     }
@@ -42,5 +41,5 @@ async fn metrics(State(started): State<Started>) -> Response {
 }
 
 fn not_ready() -> Response {
-    (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n").into_response()
+    (StatusCode::SERVICE_UNAVAILABLE, "starting, fenced or stopping\n").into_response()
 }

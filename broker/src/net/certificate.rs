@@ -1,4 +1,4 @@
-//! A TLS listener's certificate and key.
+//! Certificates and keys, for clients' listeners and for the cluster's.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,20 +7,55 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{anyhow, bail};
 use larch_protocol::tls::{load_certificates, load_private_key, provider};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, RootCertStore, ServerConfig};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
 use crate::config;
 
 /// Loads a listener's certificate and key.
 pub fn server_config(files: &config::Tls) -> anyhow::Result<Arc<ServerConfig>> {
-    let (chain, key) = (load_certificates(&files.cert)?, load_private_key(&files.key)?);
-    chain.first().map_or(Ok(()), |leaf| check_dates(leaf, &files.cert))?;
     let builder = ServerConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
-    let config = builder.with_single_cert(chain, key).map_err(|cause| {
-        let (cert, key) = (files.cert.display(), files.key.display());
+    showing(&files.cert, &files.key, |chain, key| builder.with_single_cert(chain, key))
+}
+
+/// Loads both ends of the cluster's TLS. Each shows this node's certificate, and asks the other
+/// for one from the cluster's authority.
+pub fn peer_configs(
+    files: &config::PeerTls,
+) -> anyhow::Result<(Arc<ServerConfig>, Arc<ClientConfig>)> {
+    let mut roots = RootCertStore::empty();
+    for authority in load_certificates(&files.ca)? {
+        let ca = files.ca.display();
+        roots
+            .add(authority)
+            .map_err(|cause| anyhow!("cannot trust {ca}: {cause}; give a CA's PEM file"))?;
+    }
+    let peers =
+        WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider()).build()?;
+    let server = ServerConfig::builder_with_provider(provider());
+    let server = server.with_safe_default_protocol_versions()?.with_client_cert_verifier(peers);
+    let client = ClientConfig::builder_with_provider(provider());
+    let client = client.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+    Ok((
+        showing(&files.cert, &files.key, |chain, key| server.with_single_cert(chain, key))?,
+        showing(&files.cert, &files.key, |chain, key| client.with_client_auth_cert(chain, key))?,
+    ))
+}
+
+fn showing<C>(
+    cert: &Path,
+    key: &Path,
+    finish: impl FnOnce(
+        Vec<CertificateDer<'static>>,
+        PrivateKeyDer<'static>,
+    ) -> Result<C, rustls::Error>,
+) -> anyhow::Result<Arc<C>> {
+    let (chain, secret) = (load_certificates(cert)?, load_private_key(key)?);
+    chain.first().map_or(Ok(()), |leaf| check_dates(leaf, cert))?;
+    let config = finish(chain, secret).map_err(|cause| {
+        let (cert, key) = (cert.display(), key.display());
         match cause {
             rustls::Error::InconsistentKeys(_) => anyhow!(
                 "the private key in {key} does not match the certificate in {cert}; \

@@ -7,6 +7,7 @@ mod budget;
 mod certificate;
 mod connection;
 mod frames;
+pub mod peers;
 mod plain;
 mod tls;
 mod transport;
@@ -22,9 +23,10 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
 pub use budget::Budget;
-pub use certificate::server_config;
+pub use certificate::{peer_configs, server_config};
 pub use frames::Frame;
 
 use crate::broker::Broker;
@@ -63,6 +65,16 @@ enum Ending {
     Refused(String),
     /// A reply could not be finished, so nothing more can follow it.
     CutShort(String),
+}
+
+impl Ending {
+    fn log(self, peer: SocketAddr) {
+        match self {
+            Ending::Refused(why) => tracing::warn!(%peer, "closing the connection: {why}"),
+            Ending::CutShort(why) => tracing::debug!(%peer, "a reply was cut short: {why}"),
+            Ending::Disconnected(cause) => tracing::debug!(%peer, "the client left: {cause}"),
+        }
+    }
 }
 
 /// A bound listener for clients.
@@ -107,28 +119,35 @@ impl Listener {
 
     /// Accepts clients for ever. Dropping the future closes their connections.
     pub async fn serve(self, broker: Arc<Broker>) {
-        let mut connections = JoinSet::new();
-        let mut starved = false;
-        loop {
-            let accepted = tokio::select! {
-                accepted = self.socket.accept() => accepted,
-                Some(_) = connections.join_next() => continue,
-            };
-            match accepted {
-                Ok((stream, peer)) => {
-                    starved = false;
-                    let (name, tls) = (self.name.clone(), self.tls.clone());
-                    connections.spawn(
-                        IN_CONNECTION.scope((), run(stream, peer, name, tls, broker.clone())),
-                    );
+        let run =
+            |stream, peer| run(stream, peer, self.name.clone(), self.tls.clone(), broker.clone());
+        accept_each(&self.socket, &self.name, run).await
+    }
+}
+
+/// Runs a task for each connection, for ever. Dropping the future ends them.
+async fn accept_each<F>(socket: &TcpListener, name: &str, run: impl Fn(TcpStream, SocketAddr) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    let mut starved = false;
+    loop {
+        let accepted = tokio::select! {
+            accepted = socket.accept() => accepted,
+            Some(_) = connections.join_next() => continue,
+        };
+        match accepted {
+            Ok((stream, peer)) => {
+                starved = false;
+                connections.spawn(IN_CONNECTION.scope((), run(stream, peer)));
+            }
+            Err(cause) => {
+                if !std::mem::replace(&mut starved, true) {
+                    tracing::warn!(listener = name, "cannot accept clients: {cause}");
                 }
-                Err(cause) => {
-                    if !std::mem::replace(&mut starved, true) {
-                        tracing::warn!(listener = &*self.name, "cannot accept clients: {cause}");
-                    }
-                    // The connection stays in the backlog, so trying again at once would spin.
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
+                // The connection stays in the backlog, so trying again at once would spin.
+                tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
     }
@@ -147,8 +166,12 @@ async fn run(
     } else if let Err(cause) = tune(&stream) {
         Ending::Disconnected(cause)
     } else if let Some(acceptor) = tls {
-        match tokio::time::timeout(HANDSHAKE_LIMIT, handshake(stream, acceptor, &broker)).await {
-            Ok(Ok((from, to))) => connection::serve(from, to, &broker, listener).await,
+        match tokio::time::timeout(HANDSHAKE_LIMIT, accept_tls(stream, &acceptor)).await {
+            Ok(Ok(stream)) => {
+                let (from, to) = tokio::io::split(stream);
+                let to = Tls::new(to, broker.budget.clone(), broker.metrics.copy_bytes());
+                connection::serve(from, to, &broker, listener).await
+            }
             Ok(Err(ending)) => ending,
             Err(_) => Ending::Refused("its TLS handshake took too long".into()),
         }
@@ -162,11 +185,7 @@ async fn run(
         )
         .await
     };
-    match ending {
-        Ending::Refused(why) => tracing::warn!(%peer, "closing the connection: {why}"),
-        Ending::CutShort(why) => tracing::debug!(%peer, "a reply was cut short: {why}"),
-        Ending::Disconnected(cause) => tracing::debug!(%peer, "the client left: {cause}"),
-    }
+    ending.log(peer);
 }
 
 /// Keepalive frees the place of a client whose machine has vanished.
@@ -176,11 +195,10 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)
 }
 
-async fn handshake(
+async fn accept_tls(
     stream: TcpStream,
-    acceptor: TlsAcceptor,
-    broker: &Broker,
-) -> Result<(impl tokio::io::AsyncRead + Unpin + use<>, Tls), Ending> {
+    acceptor: &TlsAcceptor,
+) -> Result<TlsStream<TcpStream>, Ending> {
     let mut first = [0x16, 0x03, 0x01];
     match stream.peek(&mut first).await.map_err(Ending::Disconnected)? {
         0 => return Err(Ending::Disconnected(io::ErrorKind::UnexpectedEof.into())),
@@ -194,7 +212,5 @@ async fn handshake(
     let roomy =
         |tls: &mut rustls::ServerConnection| tls.set_buffer_limit(Some(2 * tls::CHUNK_BYTES));
     let stream = acceptor.accept_with(stream, roomy).await;
-    let stream = stream.map_err(|cause| Ending::Refused(format!("TLS handshake: {cause}")))?;
-    let (from, to) = tokio::io::split(stream);
-    Ok((from, Tls::new(to, broker.budget.clone(), broker.metrics.copy_bytes())))
+    stream.map_err(|cause| Ending::Refused(format!("TLS handshake: {cause}")))
 }

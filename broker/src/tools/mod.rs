@@ -1,5 +1,6 @@
-//! The commands that run without a broker.
+//! The commands of `larch-broker` other than running one node.
 
+mod dev;
 mod dump;
 
 use std::io::Write;
@@ -10,6 +11,7 @@ use anyhow::bail;
 use larch_storage::disk::RealDisk;
 use larch_storage::inspect::{self, Problem};
 
+pub use dev::dev;
 pub use dump::dump;
 
 use crate::{config, net};
@@ -21,7 +23,26 @@ pub fn check_config(file: &Path, out: &mut impl Write) -> anyhow::Result<()> {
     for tls in loaded.config.listeners.iter().filter_map(|listener| listener.tls.as_ref()) {
         net::server_config(tls)?;
     }
+    loaded.config.cluster.and_then(|it| it.tls).as_ref().map(net::peer_configs).transpose()?;
     Ok(writeln!(out, "{} is valid", file.display())?)
+}
+
+/// Makes a stopped node its cluster's only voter, when most of the others are gone for good.
+pub async fn recover_quorum(file: &Path, confirmed: bool) -> anyhow::Result<()> {
+    let config = config::load(Some(file), std::env::vars_os())?.config;
+    let node = config.node_id;
+    if !confirmed {
+        bail!(
+            "this makes node {node} the only voter, and gives up every change to the metadata that it \
+             had not received; if the other voters are gone for good, run it again with --yes"
+        );
+    }
+    let options = larch_controller::Options::new(Arc::new(RealDisk), &config.metadata_dir, node);
+    larch_controller::recover_quorum(options).await?;
+    eprintln!(
+        "node {node} is now the only voter; start it, then add others with `cluster voter add`"
+    );
+    Ok(())
 }
 
 /// Lists what is damaged in a log directory, and fails if anything is.

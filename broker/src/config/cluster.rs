@@ -1,0 +1,89 @@
+//! The `[cluster]` table, and its rules.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use larch_protocol::NodeId;
+use serde::Deserialize;
+
+use super::check::{Mistake, check_advertised, require, resolve};
+use super::{Address, Span};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    pub bind: Address,
+    advertise: Option<Address>,
+    /// Who forms the cluster. Once it is formed, only whom to ask first.
+    pub voters: Vec<Voter>,
+    pub tls: Option<PeerTls>,
+    #[serde(default)]
+    insecure: bool,
+    #[serde(default = "default_session_timeout")]
+    pub session_timeout: Span,
+}
+
+fn default_session_timeout() -> Span {
+    Span(Duration::from_secs(3))
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PeerTls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    /// Whoever has a certificate from this authority is a peer.
+    pub ca: PathBuf,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Voter {
+    pub node: NodeId,
+    pub address: Address,
+}
+
+impl TryFrom<String> for Voter {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Voter, String> {
+        let parse = || {
+            let (node, address) = text.split_once('@')?;
+            let address = address.to_owned().try_into().ok().filter(Address::is_reachable)?;
+            Some(Voter { node: NodeId::from_wire(node.parse().ok()?)?, address })
+        };
+        parse().ok_or_else(|| {
+            format!("{text:?} is not a node id and address, such as \"1@larch-1:9094\"")
+        })
+    }
+}
+
+impl Cluster {
+    /// Where peers are told to reach this node.
+    pub fn advertised(&self) -> &Address {
+        self.advertise.as_ref().unwrap_or(&self.bind)
+    }
+
+    pub(super) fn check(&mut self, base: &Path) -> Result<(), Mistake> {
+        require(self.bind.port != 0, "cluster.bind", "peers must know its port; give one")?;
+        check_advertised(&self.bind, self.advertise.as_ref(), "cluster")?;
+        require(!self.voters.is_empty(), "cluster.voters", "it needs at least one voter")?;
+        for (at, this) in self.voters.iter().enumerate() {
+            let apart = |other: &Voter| other.node != this.node && other.address != this.address;
+            let key = format!("cluster.voters[{at}]");
+            require(self.voters[..at].iter().all(apart), key, "its id or address is listed twice")?;
+        }
+        let long_enough = self.session_timeout.0 >= Duration::from_millis(500);
+        require(long_enough, "cluster.session_timeout", "it must be at least 500ms")?;
+
+        let Some(tls) = &mut self.tls else {
+            let problem =
+                "off loopback, anyone could pass for a node; set cluster.tls, or insecure = true";
+            return require(self.insecure || self.bind.is_loopback(), "cluster.bind", problem);
+        };
+        require(!self.insecure, "cluster.insecure", "cluster.tls is set too; keep one of them")?;
+        resolve(&mut tls.cert, base, "cluster.tls.cert")?;
+        resolve(&mut tls.key, base, "cluster.tls.key")?;
+        resolve(&mut tls.ca, base, "cluster.tls.ca")
+    }
+}

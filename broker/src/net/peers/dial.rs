@@ -1,0 +1,85 @@
+//! Calls other nodes. A host name is resolved at each connect, and with TLS the peer's certificate
+//! must name it.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use larch_controller::Transport;
+use parking_lot::Mutex;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::{GREETING, Stream, read_frame, write_frame};
+use crate::config::Address;
+use crate::net::tune;
+
+/// How many connections to one peer are kept between calls.
+const IDLE_MAX: usize = 4;
+
+type Connection = Box<dyn Stream>;
+
+#[derive(Clone)]
+pub(super) struct Dialer {
+    tls: Option<TlsConnector>,
+    idle: Arc<Mutex<HashMap<String, Vec<Connection>>>>,
+}
+
+impl Dialer {
+    pub(super) fn new(tls: Option<TlsConnector>) -> Dialer {
+        Dialer { tls, idle: Arc::default() }
+    }
+
+    /// A call is never repeated here, as it may have taken effect. So a connection that the peer
+    /// has closed meanwhile is weeded out first: an open one has nothing to read.
+    fn reuse(&self, address: &str) -> Option<Connection> {
+        let mut idle = self.idle.lock();
+        let kept = idle.get_mut(address)?;
+        std::iter::from_fn(|| kept.pop())
+            .find_map(|mut it| it.read_u8().now_or_never().is_none().then_some(it))
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<Connection> {
+        let Address { host, port } = address.to_owned().try_into().map_err(io::Error::other)?;
+        let stream = TcpStream::connect((host.as_str(), port)).await?;
+        tune(&stream)?;
+        let mut connection: Connection = match &self.tls {
+            None => Box::new(stream),
+            Some(tls) => {
+                let name = ServerName::try_from(host).map_err(io::Error::other)?;
+                Box::new(tls.connect(name, stream).await?)
+            }
+        };
+        connection.write_all(&GREETING).await?;
+        Ok(connection)
+    }
+}
+
+impl Transport for Dialer {
+    fn call(&self, address: &str, request: Bytes) -> BoxFuture<'static, io::Result<Bytes>> {
+        let (dialer, address) = (self.clone(), address.to_owned());
+        Box::pin(async move {
+            let mut connection = match dialer.reuse(&address) {
+                Some(open) => open,
+                None => dialer.connect(&address).await?,
+            };
+            write_frame(&mut connection, request).await?;
+            let reply = read_frame(&mut connection).await?;
+            let mut idle = dialer.idle.lock();
+            let kept = idle.entry(address).or_default();
+            kept.extend((kept.len() < IDLE_MAX).then_some(connection));
+            Ok(reply)
+        })
+    }
+}
+
+impl std::fmt::Debug for Dialer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dialer").field("tls", &self.tls.is_some()).finish_non_exhaustive()
+    }
+}
