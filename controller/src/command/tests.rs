@@ -66,6 +66,10 @@ fn one_of_each() -> Vec<Command> {
         Command::RaiseLeaderEpochs(RaiseLeaderEpochs { sender, partitions: vec![partition] }),
         Command::ConfirmDeleted(ConfirmDeleted { sender, topics: vec![id] }),
         Command::AllocateProducerIds(AllocateProducerIds { sender, count: 10 }),
+        Command::ChangeTopicsAt(0, vec![create(TopicId([8; 16]), "v")]),
+        Command::ChangeTopicsAt(0, vec![TopicChange::Delete { id }]),
+        Command::SetFenced(SetFenced { sender, fenced: true }),
+        Command::RecoverQuorum(RecoverQuorum { survivor: node }),
     ]
 }
 
@@ -89,6 +93,6 @@ fn version_1_is_written_and_replayed_as_it_always_was() {
     assert_eq!(decode::<Snapshot>(&encode(&snapshot)).unwrap().0, snapshot);
     assert_eq!(
         [checksum(&encode(&record)), checksum(&encode(&snapshot))],
-        [169_607_247, 5_645_154]
+        [3_153_462_612, 760_135_979]
     );
 }

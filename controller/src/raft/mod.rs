@@ -81,7 +81,15 @@ impl Quorum {
         let (node, machine) = (link.own.id(), Machine::new(store.clone()));
         let images = machine.images();
         let raft = Raft::new(node, config, network::Network(link), store.clone(), machine).await;
-        Ok((Quorum { raft: raft.map_err(stopped)?, store }, images))
+        let quorum = Quorum { raft: raft.map_err(stopped)?, store };
+        // The metrics are blank until Raft's task has run.
+        if !quorum.store.members().nodes.is_empty() {
+            tokio::select! {
+                () = quorum.until(|now| now.membership_config.log_id().is_some()) => {}
+                cause = quorum.ended() => return Err(cause),
+            }
+        }
+        Ok((quorum, images))
     }
 
     /// Stands for election without waiting for a timeout.
@@ -176,13 +184,14 @@ impl Quorum {
     /// Resolves when Raft has stopped, for whatever cause.
     pub async fn ended(&self) -> ControllerError {
         let mut metrics = self.raft.metrics();
+        let mut closed = false;
         loop {
-            let closed = metrics.changed().await.is_err();
             match &metrics.borrow_watched().running_state {
                 Err(fatal) => return stopped(fatal),
                 Ok(()) if closed => return stopped("Raft has stopped"),
                 Ok(()) => {}
             }
+            closed = metrics.changed().await.is_err();
         }
     }
 

@@ -102,3 +102,28 @@ fn is_coherent(request: &RaftRequest) -> bool {
         RaftRequest::TakeOver { vote, .. } => leads(vote),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::format::{Entry, Payload, Snapshot};
+
+    #[test]
+    fn a_message_that_contradicts_itself_is_not_coherent() {
+        let vote = Vote { term: 2, node: 1, granted: true };
+        let id = |(term, index)| EntryId { term, leader: 1, index };
+        let append = |vote, previous: Option<_>, ids: &[_]| {
+            let entries = ids.iter().map(|&it| Entry { id: id(it), payload: Payload::Blank });
+            let (previous, entries) = (previous.map(id), entries.collect());
+            is_coherent(&RaftRequest::Append { vote, previous, entries, commit: None })
+        };
+        assert!(append(vote, Some((1, 4)), &[(1, 5), (2, 6)]));
+        assert!(!append(vote, Some((1, 4)), &[(1, 6)]));
+        assert!(!append(vote, Some((2, 4)), &[(1, 5)]));
+        assert!(!append(vote, Some((1, 4)), &[(3, 5)]));
+        assert!(!append(vote, Some((1, u64::MAX)), &[(1, 0)]));
+        assert!(!append(vote, None, &[(1, 5)]));
+        assert!(!append(Vote { granted: false, ..vote }, None, &[]));
+        assert!(!is_coherent(&RaftRequest::Snapshot { vote, snapshot: Snapshot::default() }));
+    }
+}

@@ -75,7 +75,7 @@ pub fn recover(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), 
 
 /// Tries a step again while its trouble is not the disk's. Only the lock's holder, who passes
 /// the folder, may release the ballast.
-fn persist<T>(
+pub fn persist<T>(
     locked: Option<&Folder>,
     mut step: impl FnMut() -> Result<T, StorageError>,
 ) -> Result<T, StorageError> {

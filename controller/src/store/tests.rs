@@ -12,7 +12,12 @@ use super::*;
 const ROOT: &str = "/data/meta";
 
 async fn open(disk: &SimDisk) -> Result<Store, ControllerError> {
-    Store::open(Arc::new(disk.clone()), ROOT.into(), NodeId(1), Vec::new(), false).await
+    let disk = Arc::new(disk.clone());
+    let mut store = Store::open(disk, ROOT.into(), NodeId(1), Vec::new(), false).await?;
+    if store.identity.cluster == NO_CLUSTER {
+        store.enter(ClusterId([1; 16]), Log::default()).await?;
+    }
+    Ok(store)
 }
 
 thread_local! {

@@ -14,6 +14,7 @@ use tokio::sync::{oneshot, watch};
 use super::Status;
 use super::files::{Folder, LogWriter};
 use super::format::{Change, EntryId, Log, SNAPSHOT_NAMES, Snapshot};
+use super::recover::persist;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const BALLAST_PAUSE: Duration = Duration::from_secs(1);
@@ -79,7 +80,8 @@ impl Writer {
                     }
                     Job::Snapshot(snapshot, answer) => snapshots.push((snapshot, answer)),
                     Job::Identity(identity, answer) => {
-                        answer.send(identity.keep(&*self.folder.disk, &self.folder.root)).ok();
+                        let keep = || identity.keep(&*self.folder.disk, &self.folder.root);
+                        answer.send(persist(Some(&self.folder), keep)).ok();
                     }
                     Job::Stop => stop = true,
                 }

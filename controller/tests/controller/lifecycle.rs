@@ -1,7 +1,6 @@
 //! A running controller: starts, restarts, crashes and a full volume.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
@@ -11,8 +10,6 @@ use larch_storage::files::Identity;
 use larch_storage::{Op, StorageError};
 
 use crate::*;
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 fn options(disk: &SimDisk) -> Options {
     Options::new(Arc::new(disk.clone()), "/meta", NodeId(1))
@@ -31,15 +28,6 @@ async fn started(options: Options) -> Controller {
 
 async fn create(controller: &Controller, name: &str) -> Result<Arc<Topic>, Rejection> {
     controller.propose(creation([topic(name, 2, 1)]), PATIENCE).await?.remove(0)
-}
-
-async fn until(condition: impl Fn() -> bool) {
-    let met = async {
-        while !condition() {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-    };
-    tokio::time::timeout(PATIENCE, met).await.expect("the condition was never met");
 }
 
 fn dumped(disk: &SimDisk, name: &str) -> serde_json::Value {

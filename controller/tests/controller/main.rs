@@ -2,15 +2,28 @@
 
 mod configs;
 mod lifecycle;
+mod quorum;
 mod rules;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use larch_controller::topic_config::TopicDefaults;
 use larch_controller::*;
 use larch_protocol::{ClusterId, DirId, ErrorCode, NodeId, PartitionId, PartitionIndex, TopicId};
 
 const CLUSTER: ClusterId = ClusterId([7; 16]);
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+async fn until(condition: impl Fn() -> bool) {
+    let met = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, met).await.expect("the condition was never met");
+}
 
 fn dir(n: u8) -> DirId {
     DirId([n; 16])

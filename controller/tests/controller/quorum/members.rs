@@ -1,0 +1,176 @@
+//! Forming a cluster, and changing who is in it.
+
+use super::*;
+
+#[tokio::test]
+async fn no_cluster_forms_until_every_listed_voter_answers() {
+    let machines = Machine::three();
+    assert_waiting(&[&machines[0], &machines[1]]).await;
+    assert!(matches!(
+        recover_quorum(machines[0].options()).await,
+        Err(ControllerError::NothingToRecover(_))
+    ));
+    start_all(machines).await[2].await_members(&[1, 2, 3], &[]).await;
+}
+
+#[tokio::test]
+async fn a_power_cut_at_any_point_of_forming_is_recovered() {
+    let form = |(victim, operation): (usize, u64)| async move {
+        let machines = Machine::three();
+        let disk = machines[victim].disk.clone();
+        disk.fail_from(operation, libc::EIO);
+        let starts = machines.each_ref().map(|it| tokio::spawn(Controller::start(it.options())));
+        until(|| disk.faults_fired() > 0 || starts[victim].is_finished()).await;
+        starts.iter().for_each(JoinHandle::abort);
+        for started in join_all(starts).await.into_iter().flatten().flatten() {
+            started.shutdown().await;
+        }
+        for machine in &machines {
+            // A write of the old process must not land in the new one's time.
+            let lock = || larch_storage::files::DirLock::take(&machine.disk, "/meta".as_ref());
+            until(|| !matches!(lock(), Err(larch_storage::StorageError::Locked { .. }))).await;
+            machine.disk.power_cut();
+        }
+        let nodes = start_all(machines).await;
+        nodes[0].await_members(&[1, 2, 3], &[]).await;
+        join_all(nodes.map(Running::power_cut)).await;
+        disk.faults_fired() > 0
+    };
+    // Up to the first operation that comes after the start.
+    for first in (0..).step_by(40) {
+        let points = (first..first + 40).flat_map(|operation| [(0, operation), (1, operation)]);
+        if !join_all(points.map(form)).await.contains(&true) {
+            assert!(first > 0);
+            break;
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_unlisted_node_is_a_learner_until_it_is_promoted() {
+    let [leader, a, b] = cluster().await;
+    for n in 0..25 {
+        a.create(&format!("t{n}"), 1).await;
+    }
+    let new = Machine::new(&a.machine.network, 4).start().await;
+    assert!(new.has("t24"));
+    new.await_members(&[1, 2, 3], &[4]).await;
+    let unknown = new.controller.set_voter(NodeId(9), true, PATIENCE).await;
+    assert_eq!(code(&unknown), ErrorCode::BROKER_ID_NOT_REGISTERED);
+
+    new.controller.set_voter(NodeId(4), true, PATIENCE).await.unwrap();
+    new.controller.set_voter(leader.sender.node, false, PATIENCE).await.unwrap();
+    let demoted = leader.machine.node;
+    new.await_members(&[a.machine.node, b.machine.node, 4], &[demoted]).await;
+    leader.power_cut().await;
+    b.power_cut().await;
+    until(|| new.sees_fenced(demoted)).await;
+    let refused = new.controller.set_voter(NodeId(demoted), true, PATIENCE).await.unwrap_err();
+    assert!(refused.message.contains("has not caught up"), "{refused}");
+    let refused = new.controller.set_voter(a.sender.node, false, PATIENCE).await.unwrap_err();
+    assert!(refused.message.contains("would leave no quorum"), "{refused}");
+}
+
+#[tokio::test]
+async fn a_single_node_grows_into_a_cluster() {
+    let [first, second, _] = Machine::three().map(|it| Machine { voters: vec![1], ..it });
+    let alone = Options::new(Arc::new(first.disk.clone()), "/meta", NodeId(1));
+    Controller::start(alone.clone()).await.unwrap().shutdown().await;
+    let [first, second] = start_all([first, second]).await;
+    let refused = second.controller.set_voter(NodeId(1), false, PATIENCE).await.unwrap_err();
+    assert!(refused.message.contains("only voter"), "{refused}");
+    second.controller.set_voter(NodeId(2), true, PATIENCE).await.unwrap();
+    first.await_members(&[1, 2], &[]).await;
+    first.power_cut().await;
+    let error = Controller::start(alone).await.unwrap_err().to_string();
+    assert!(error.contains("other voters"), "{error}");
+}
+
+#[tokio::test]
+async fn a_wiped_voter_gets_its_vote_back_only_from_a_quorum() {
+    let [a, b, c] = cluster().await;
+    a.create("t", 1).await;
+    let wiped = a.power_cut().await.wiped();
+    c.machine.cut_off(true);
+    assert_waiting(&[&wiped]).await;
+    assert!(b.controller.quorum(SESSION / 2).await.is_err());
+
+    c.machine.cut_off(false);
+    let a = wiped.start().await;
+    assert!(a.has("t"));
+    a.await_members(&[1, 2, 3], &[]).await;
+    b.power_cut().await;
+    a.create("u", 1).await;
+}
+
+#[tokio::test]
+async fn two_wiped_voters_form_no_second_cluster_and_the_third_recovers_the_first() {
+    let [a, b, c] = start_all(Machine::three()).await;
+    let partition = c.create("t", 3).await;
+    // The survivor hears of none of this.
+    c.machine.cut_off(true);
+    let lost_ids = a.insist(AllocateProducerIds { sender: a.sender, count: 1000 }).await;
+    let b = b.power_cut().await.start().await;
+    until(|| a.sees_fenced(3)).await;
+    let (lost, lost_epoch) = (a.controller.image(), b.sender.epoch);
+    let (a, b, c) = (a.power_cut().await, b.power_cut().await, c.power_cut().await);
+    c.cut_off(false);
+    let blank = |it: &Machine| Machine { log_dir: None, ..it.clone().wiped() };
+    assert_waiting(&[&blank(&a), &blank(&b), &c]).await;
+    assert_waiting(&[&blank(&a), &blank(&b), &c.clone().wiped()]).await;
+
+    recover_quorum(c.options()).await.unwrap();
+    c.disk.power_cut();
+    let c = c.start().await;
+    c.await_members(&[3], &[]).await;
+    assert!(c.sees_fenced(1) && c.sees_fenced(2) && c.sender.epoch > lost_epoch);
+    let epoch = |image: &Image| image.partition(partition).unwrap().leader_epoch;
+    assert!(epoch(&c.controller.image()) > epoch(&lost));
+    assert!(
+        c.insist(AllocateProducerIds { sender: c.sender, count: 1 }).await.start >= lost_ids.end
+    );
+
+    for refusal in join_all([a.refusal(), b.refusal()]).await {
+        assert!(refusal.contains("quorum was recovered"), "{refusal}");
+    }
+    let a = a.wiped().start().await;
+    assert!(a.has("t"));
+    a.await_members(&[3], &[1]).await;
+}
+
+#[tokio::test]
+async fn a_node_of_another_cluster_or_with_a_live_nodes_id_is_refused() {
+    let [a, b, _c] = start_all(Machine::three()).await;
+    let network = &a.machine.network;
+    let other = Machine { voters: vec![4], ..Machine::new(network, 4) }.start().await;
+    let other = Machine { voters: vec![1, 2, 3], ..other.power_cut().await };
+    for machine in [other.clone(), other.wiped()] {
+        let refusal = machine.refusal().await;
+        assert!(refusal.contains("host1 belongs to another cluster"), "{refusal}");
+    }
+
+    let _learner = Machine::new(network, 5).start().await;
+    let twin = |node| Machine { address: "twin".into(), ..Machine::new(network, node) };
+    let copy = twin(2);
+    b.machine.disk.files("/meta").iter().for_each(|path| {
+        copy.disk.overwrite(path, &b.machine.disk.contents(path).unwrap());
+    });
+    let mistaken = twin(5);
+    for machine in [&twin(2), &copy, &mistaken] {
+        let (node, refusal) = (machine.node, machine.refusal().await);
+        assert!(
+            refusal.contains(&format!("{node} is in use by the live node at host{node}")),
+            "{refusal}"
+        );
+    }
+    Machine { node: 6, ..mistaken }.start().await.await_members(&[1, 2, 3], &[5, 6]).await;
+}
+
+#[tokio::test]
+async fn a_new_address_is_taken_up_even_if_the_quorum_depends_on_it() {
+    let [a, b, c] = start_all(Machine::three()).await;
+    a.power_cut().await;
+    let moved = Machine { address: "elsewhere".into(), ..b.power_cut().await }.start().await;
+    assert_eq!(c.status().await.members[1].address, "elsewhere");
+    moved.create("t", 2).await;
+}
