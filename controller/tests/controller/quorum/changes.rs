@@ -151,3 +151,12 @@ async fn a_malformed_message_is_refused_and_the_node_carries_on() {
     assert!(refusal(vec![0; PEER_MESSAGE_BYTES_MAX + 1]).await.contains("at most"));
     b.create("t", 1).await;
 }
+
+#[tokio::test]
+async fn entries_too_long_for_one_message_reach_every_node() {
+    let [a, b, c] = cluster().await;
+    let long = ConfirmDeleted { sender: b.sender, topics: vec![TopicId([1; 16]); 40_000] };
+    join_all((0..4).map(|_| a.insist(long.clone()))).await;
+    b.create("t", 1).await;
+    until(|| c.has("t")).await;
+}

@@ -1,5 +1,7 @@
 //! Forming a cluster, and changing who is in it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::*;
 
 #[tokio::test]
@@ -15,12 +17,17 @@ async fn no_cluster_forms_until_every_listed_voter_answers() {
 
 #[tokio::test]
 async fn a_power_cut_at_any_point_of_forming_is_recovered() {
-    let form = |(victim, operation): (usize, u64)| async move {
+    let form = |(victim, syncs): (usize, u64)| async move {
         let machines = Machine::three();
         let disk = machines[victim].disk.clone();
-        disk.fail_from(operation, libc::EIO);
+        let seen = AtomicU64::new(0);
+        disk.fail_when(move |op, _, _| {
+            let now = u64::from(op == larch_storage::Op::Sync);
+            (seen.fetch_add(now, Ordering::SeqCst) + now > syncs).then_some(libc::EIO)
+        });
         let starts = machines.each_ref().map(|it| tokio::spawn(Controller::start(it.options())));
         until(|| disk.faults_fired() > 0 || starts[victim].is_finished()).await;
+        let struck = disk.faults_fired() > 0;
         starts.iter().for_each(JoinHandle::abort);
         for started in join_all(starts).await.into_iter().flatten().flatten() {
             started.shutdown().await;
@@ -34,12 +41,12 @@ async fn a_power_cut_at_any_point_of_forming_is_recovered() {
         let nodes = start_all(machines).await;
         nodes[0].await_members(&[1, 2, 3], &[]).await;
         join_all(nodes.map(Running::power_cut)).await;
-        disk.faults_fired() > 0
+        struck
     };
-    // Up to the first operation that comes after the start.
-    for first in (0..).step_by(40) {
-        let points = (first..first + 40).flat_map(|operation| [(0, operation), (1, operation)]);
-        if !join_all(points.map(form)).await.contains(&true) {
+    // Up to the first sync that comes after the start.
+    for first in (0..).step_by(12) {
+        let points = (first..first + 12).flat_map(|syncs| [(0, syncs), (1, syncs)]);
+        if join_all(points.map(form)).await.ends_with(&[false, false]) {
             assert!(first > 0);
             break;
         }
