@@ -102,8 +102,9 @@ impl Admin {
         }
     }
 
+    /// The broker gets less time than the client waits, so that its reason for giving up arrives.
     fn timeout_ms(&self) -> i32 {
         let config = self.client.config();
-        wire_ms(config.timeout.min(config.request_timeout))
+        wire_ms(config.timeout.min(config.request_timeout) / 5 * 4)
     }
 }
