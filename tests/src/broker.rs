@@ -25,7 +25,7 @@ impl Transport {
     }
 }
 
-/// A running broker, node 1 of a cluster of one, with a plaintext and a TLS listener.
+/// A running broker with a plaintext and a TLS listener.
 pub trait Broker: Sync {
     /// A listener's `host:port`.
     fn address(&self, transport: Transport) -> String;

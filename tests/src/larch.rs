@@ -19,6 +19,10 @@ use crate::{Broker, Output, PATIENCE, Pki, Port, Process, Transport, program, wa
 #[derive(Clone, Debug)]
 pub struct LarchBuilder {
     parent: PathBuf,
+    node_id: i32,
+    voters: Vec<String>,
+    pki: Option<Pki>,
+    peer_pki: Option<Pki>,
     metadata_dir: PathBuf,
     log_dirs: Vec<PathBuf>,
     toml: String,
@@ -32,6 +36,26 @@ impl LarchBuilder {
     pub fn inside(mut self, parent: impl Into<PathBuf>) -> Self {
         self.parent = parent.into();
         self
+    }
+
+    /// Sets `node_id`; the default is 1.
+    pub fn node_id(self, node_id: i32) -> Self {
+        Self { node_id, ..self }
+    }
+
+    /// Gives the broker a cluster listener, and these `id@host:port` as `cluster.voters`.
+    pub fn voters(self, voters: &[String]) -> Self {
+        Self { voters: voters.into(), ..self }
+    }
+
+    /// Sets `cluster.tls`.
+    pub fn peer_pki(self, pki: &Pki) -> Self {
+        Self { peer_pki: Some(pki.clone()), ..self }
+    }
+
+    /// Shows clients a copy of this certificate, in place of a new one.
+    pub(crate) fn pki(self, pki: &Pki) -> Self {
+        Self { pki: Some(pki.clone()), ..self }
     }
 
     /// Sets `metadata_dir`; the default is `meta`.
@@ -82,10 +106,12 @@ impl LarchBuilder {
     /// Writes the broker's files and starts nothing.
     pub fn prepare(self) -> Larch {
         let dir = TempDir::with_prefix_in("larch-", &self.parent).unwrap();
-        let pki = Pki::create(dir.path());
-        let [plain, tls, http] = std::array::from_fn(|_| Port::reserve());
+        let copied = self.pki.as_ref().map(|pki| pki.copy_into(dir.path()));
+        let pki = copied.unwrap_or_else(|| Pki::create(dir.path()));
+        let [plain, tls, http, peer] = std::array::from_fn(|_| Port::reserve());
         let earlier_log = String::new();
-        let larch = Larch { process: None, setup: self, dir, pki, plain, tls, http, earlier_log };
+        let larch =
+            Larch { process: None, setup: self, dir, pki, plain, tls, http, peer, earlier_log };
         larch.write_config();
         larch
     }
@@ -102,6 +128,7 @@ pub struct Larch {
     plain: Port,
     tls: Port,
     http: Port,
+    peer: Port,
     earlier_log: String,
 }
 
@@ -116,6 +143,10 @@ impl Larch {
     pub fn builder() -> LarchBuilder {
         LarchBuilder {
             parent: std::env::temp_dir(),
+            node_id: 1,
+            voters: Vec::new(),
+            pki: None,
+            peer_pki: None,
             metadata_dir: "meta".into(),
             log_dirs: vec!["logs".into()],
             toml: String::new(),
@@ -138,10 +169,21 @@ impl Larch {
             self.stop();
         }
         self.launch();
+        self.wait_ready();
+    }
+
+    /// Waits until the broker's latest start is ready.
+    #[track_caller]
+    pub fn wait_ready(&mut self) {
         wait_for("the broker to be ready", || {
             assert!(self.is_running(), "the broker ended before it was ready");
-            self.events().iter().any(|event| event["message"] == "ready").then_some(())
+            self.was_ready().then_some(())
         });
+    }
+
+    /// Whether the broker's latest start has become ready.
+    pub fn was_ready(&self) -> bool {
+        self.events().iter().any(|event| event["message"] == "ready")
     }
 
     /// Starts the broker without waiting for it.
@@ -192,6 +234,29 @@ impl Larch {
         assert!(self.is_running(), "the broker had ended by itself");
         self.signal(Signal::SIGTERM);
         self.wait().success();
+    }
+
+    /// Removes the stopped broker's metadata and log directories, as if its disks were new.
+    pub fn wipe(&mut self) {
+        assert!(!self.is_running(), "the broker is running");
+        for dir in self.log_dirs().into_iter().chain([self.metadata_dir()]) {
+            fs::remove_dir_all(dir).unwrap();
+        }
+    }
+
+    /// Its `node_id`.
+    pub fn node_id(&self) -> i32 {
+        self.setup.node_id
+    }
+
+    /// The `host:port` of its cluster listener, which it has once it is given voters.
+    pub fn peer_address(&self) -> String {
+        self.peer.address()
+    }
+
+    /// Its entry in a list of voters.
+    pub fn as_voter(&self) -> String {
+        format!("{}@{}", self.node_id(), self.peer_address())
     }
 
     /// The broker's folder.
@@ -276,12 +341,24 @@ impl Larch {
         self.dir().join("pid")
     }
 
+    fn cluster_keys(&self) -> String {
+        if self.setup.voters.is_empty() {
+            return String::new();
+        }
+        let (bind, voters) = (self.peer_address(), json!(self.setup.voters));
+        let tls = self.setup.peer_pki.as_ref().map(|pki| {
+            let [cert, key, ca] = [&pki.cert, &pki.key, &pki.ca].map(|path| json!(path));
+            format!("cluster.tls = {{ cert = {cert}, key = {key}, ca = {ca} }}\n")
+        });
+        format!("cluster.bind = {bind:?}\ncluster.voters = {voters}\n{}", tls.unwrap_or_default())
+    }
+
     fn write_config(&self) {
         let (metadata_dir, log_dirs) = (json!(self.setup.metadata_dir), json!(self.setup.log_dirs));
         let [plain, tls, http] = [&self.plain, &self.tls, &self.http].map(Port::address);
-        let extra = &self.setup.toml;
+        let (node_id, cluster, extra) = (self.node_id(), self.cluster_keys(), &self.setup.toml);
         let config = format!(
-            r#"node_id = 1
+            r#"node_id = {node_id}
 metadata_dir = {metadata_dir}
 log_dirs = {log_dirs}
 log_format = "json"
@@ -290,7 +367,7 @@ listeners = [
     {{ name = "tls", bind = "{tls}", tls = {{ cert = "node.pem", key = "node.key" }} }},
 ]
 http.bind = "{http}"
-{extra}"#
+{cluster}{extra}"#
         );
         fs::write(self.config_file(), config).unwrap();
     }

@@ -5,6 +5,7 @@
 #![warn(missing_docs)]
 
 mod broker;
+mod cluster;
 mod kafka;
 mod larch;
 pub mod locate;
@@ -15,10 +16,11 @@ pub mod raw;
 mod wait;
 
 pub use broker::{Broker, Transport};
+pub use cluster::{Cluster, ClusterBuilder};
 pub use kafka::{Kafka, KafkaBuilder, java_client_properties, java_tool};
 pub use larch::{Larch, LarchBuilder};
 pub use locate::program;
 pub use pki::Pki;
 pub use port::Port;
 pub use process::{Output, Process, Run};
-pub use wait::{PATIENCE, wait_for, wait_until, wait_within};
+pub use wait::{PATIENCE, wait_for, wait_for_ok, wait_until, wait_within};

@@ -51,4 +51,14 @@ impl Pki {
             key: write("node.key", key.serialize_pem()),
         }
     }
+
+    /// Copies the three files into `dir`.
+    pub(crate) fn copy_into(&self, dir: &Path) -> Pki {
+        let copy = |from: &Path| {
+            let to = dir.join(from.file_name().unwrap());
+            fs::copy(from, &to).unwrap();
+            to
+        };
+        Pki { ca: copy(&self.ca), cert: copy(&self.cert), key: copy(&self.key) }
+    }
 }

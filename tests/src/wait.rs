@@ -20,6 +20,16 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Waits until `attempt` succeeds. If it never does, the failure names its last error.
+#[track_caller]
+pub fn wait_for_ok<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let mut last = String::new();
+    match wait_within(PATIENCE, || attempt().map_err(|error| last = error).ok()) {
+        Some(value) => value,
+        None => panic!("gave up waiting for {what} after {PATIENCE:?}: {last}"),
+    }
+}
+
 /// Waits up to `limit` for `probe` to give a value.
 pub fn wait_within<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();

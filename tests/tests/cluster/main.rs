@@ -1,0 +1,13 @@
+//! Several broker processes as one cluster. Each partition has one replica.
+//!
+//! A busy machine may fence a node or change the controller at any moment, so a step that can meet
+//! a retriable error is repeated.
+
+mod dev;
+mod forming;
+mod outages;
+mod recovery;
+mod refusals;
+mod serving;
+mod support;
+mod voters;
