@@ -75,6 +75,8 @@ impl Trouble {
         match cause.raw_os_error() {
             Some(libc::ENOSPC | libc::EDQUOT) => Trouble::Full,
             Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => Trouble::Process,
+            // Larch's own way of saying that something of its own is in the way for now.
+            None if cause.kind() == io::ErrorKind::ResourceBusy => Trouble::Process,
             _ => Trouble::Disk,
         }
     }

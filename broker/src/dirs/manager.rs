@@ -246,7 +246,7 @@ impl Manager {
             marks: entry.marks.clone().into_iter().collect(),
             known: known.map(|dir| dir.id).collect(),
             in_use: others
-                .filter(|it| it.health.is_opening() || it.run.is_some())
+                .filter(|it| !it.revived && it.health.is_opening() || it.run.is_some())
                 .filter_map(|it| it.id)
                 .collect(),
             suspects: revived.then(|| entry.health.suspects().clone()),
@@ -264,12 +264,17 @@ impl Manager {
     }
 
     fn opened(&mut self, at: usize, outcome: Result<LogDir, StorageError>) {
+        let in_use: Vec<_> =
+            self.entries.iter().flat_map(|it| &it.run).map(|run| run.id()).collect();
         let entry = &mut self.entries[at];
         let Some(threads) = entry.threads.clone().filter(|_| entry.health.is_opening()) else {
             return;
         };
         let input = match outcome {
             Err(error) => Input::Heard(Evidence::Failed(Failure::from(&error))),
+            Ok(dir) if in_use.contains(&dir.identity().dir) => Input::Heard(Evidence::Failed(
+                Failure::new("unusable", "its disk is open under another path"),
+            )),
             Ok(dir) => {
                 let suspects = entry.revived.then(|| entry.health.suspects().clone());
                 entry.id = Some(dir.identity().dir);
@@ -280,6 +285,15 @@ impl Manager {
             }
         };
         self.feed(at, input, None);
+
+        // A disk that turns up under another path has left its old one, which is offline.
+        let Some(run) = self.entries[at].run.clone() else { return };
+        let left = |it: &mut Entry| it.id == Some(run.id()) && it.path != run.dir.root();
+        for old in self.entries.extract_if(.., left) {
+            old.threads.inspect(|threads| threads.stop());
+            let (from, to) = (old.path.display(), run.dir.root().display());
+            tracing::warn!("the disk of {from} is now at {to}; take the old path out of log_dirs");
+        }
     }
 
     /// `slot` stays taken until the effects have been carried out.

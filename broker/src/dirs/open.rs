@@ -85,6 +85,12 @@ impl Opening {
     /// Runs on one of the directory's threads.
     pub(super) fn open(&self, disk: Arc<dyn Disk>) -> Result<LogDir, StorageError> {
         let path = &self.path;
+        if let Some(suspects) = &self.suspects {
+            // The other copy then says whose directory it is.
+            let copies =
+                suspects.iter().filter(|it| it.with_extension("") == path.join(Identity::NAME));
+            health::drop_unreadable(&*disk, &copies.cloned().collect())?;
+        }
         let identity = match Identity::read(&*disk, path)? {
             Some(found) => {
                 found.expect(path, self.ours.cluster, self.ours.node)?;

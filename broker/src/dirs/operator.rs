@@ -90,14 +90,20 @@ pub async fn replace(broker: &Broker, path: &str) -> Result<(), Rejection> {
         Ok(())
     };
     let slow = || {
-        let why =
-            format!("{path} is still being opened; once it is online, `dir forget` the old one");
+        let why = format!(
+            "{path} could not be opened in time, as when calls to the old disk still hang; \
+             `dir forget` it, then send SIGHUP to take the path in anew"
+        );
         Err(Rejection::new(ErrorCode::REQUEST_TIMED_OUT, why))
     };
     let outcome =
         tokio::time::timeout(CONTROLLER_PATIENCE, taken_in).await.unwrap_or_else(|_| slow());
     if outcome.is_err() && find(broker, path).is_ok_and(|it| it.id == old.id && it.run.is_some()) {
         set_flags(broker, &old, Some(false), Some(false)).await?;
+    }
+    if outcome.as_ref().is_err_and(|it| it.code == ErrorCode::REQUEST_TIMED_OUT) {
+        // The word that the disk is new must not outlast this request.
+        broker.dirs.order(&old.path, Order::Online { new: false }).await;
     }
     outcome?;
     give_up(broker, &old).await
@@ -131,7 +137,7 @@ pub async fn drain(broker: &Broker, path: &str) -> Result<(), Rejection> {
 /// Drops an offline directory. Where a path has had two disks, that is the one no longer in use.
 pub async fn forget(broker: &Broker, path: &str) -> Result<(), Rejection> {
     let dir = find_in(broker, broker.dirs.described(broker).iter().rev(), path)?;
-    if dir.state != State::Offline || dir.opening {
+    if dir.state != State::Offline {
         return invalid(format!("{path} is in use; drain it, and take it offline first"));
     }
     // Held from here on, so that it cannot come back between the two steps.

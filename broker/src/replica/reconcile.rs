@@ -10,9 +10,10 @@ use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
 use larch_controller::{Image, MoveId, Partition, RaiseLeaderEpochs, RecordReplicaDirs, Topic};
 use larch_protocol::{PartitionId, now_ms};
+use larch_storage::health::Failure;
 use larch_storage::log::{Log, LogConfig, ReplicaName};
 use larch_storage::workers::Lane;
-use larch_storage::{Arrival, LogDir, Op, StorageError, Trouble};
+use larch_storage::{Arrival, LogDir, StorageError, Trouble};
 
 use super::leader::log_config;
 use super::{Replica, place};
@@ -39,6 +40,15 @@ struct Wanted<'a> {
     topic: &'a Topic,
     partition: &'a Partition,
     settings: TopicSettings,
+}
+
+/// What becomes of a replica that does not belong here.
+#[derive(Clone, Copy)]
+enum Fate {
+    Delete,
+    /// Deleted if it is empty, and otherwise set aside.
+    Clear,
+    SetAside,
 }
 
 impl<'a> Reconciler<'a> {
@@ -77,11 +87,14 @@ impl<'a> Reconciler<'a> {
 
     async fn remove(&mut self, image: &Image) {
         let retried = self.half_removed.iter().filter(|&&id| !self.run.dir.holds(id));
-        let mut doomed: Vec<_> = retried.map(|&id| (id, true)).collect();
+        let mut doomed: Vec<_> = retried.map(|&id| (id, Fate::Delete)).collect();
         for ReplicaName { id, .. } in self.run.dir.replicas() {
             let partition = image.partition(id);
-            let delete = match partition.and_then(|it| it.replica(self.broker.node())) {
-                Some(replica) if replica.dir.is_none_or(|dir| dir == self.run.id()) => continue,
+            let fate = match partition.and_then(|it| it.replica(self.broker.node())) {
+                Some(replica) if replica.dir == Some(self.run.id()) => continue,
+                Some(replica) if replica.dir.is_none() && self.is_new(id) => continue,
+                // Left by a crash before it was recorded, or by a move to a disk since given up.
+                Some(replica) if replica.dir.is_none() => Fate::Clear,
                 // The copy here stays until the one that the metadata names is seen to work.
                 Some(replica) => {
                     let live =
@@ -90,18 +103,19 @@ impl<'a> Reconciler<'a> {
                         self.finished = false;
                         continue;
                     }
-                    true
+                    Fate::Delete
                 }
-                None => {
-                    partition.is_some() || image.is_deleted(id.topic) || self.open.contains_key(&id)
-                }
+                None if partition.is_some() || image.is_deleted(id.topic) => Fate::Delete,
+                None if self.open.contains_key(&id) => Fate::Delete,
+                None => Fate::SetAside,
             };
-            doomed.push((id, delete));
+            doomed.push((id, fate));
         }
-        let steps = doomed.into_iter().map(|(id, delete)| {
-            let removed = self.step(move |dir| match delete {
-                true => dir.delete_log(id),
-                false => dir.set_aside(id, "the metadata has never heard of it"),
+        let steps = doomed.into_iter().map(|(id, fate)| {
+            let removed = self.step(move |dir| match fate {
+                Fate::Delete => dir.delete_log(id),
+                Fate::Clear => dir.clear_log(id, "it is an old copy, and the replica starts again"),
+                Fate::SetAside => dir.set_aside(id, "the metadata has never heard of it"),
             });
             async move { removed.await.is_none().then_some(id) }
         });
@@ -156,7 +170,7 @@ impl<'a> Reconciler<'a> {
                 _ if self.run.dir.expects(it.id) => self.finished = false,
                 _ if self.missing.insert(it.id) => tracing::error!(
                     "{}-{} is missing from {}, and stays offline rather than start empty; \
-                     restore its folder and restart, or delete the topic",
+                     restore its folder, then `dir offline` and `dir online`; or delete the topic",
                     it.topic.name,
                     it.id.index,
                     self.run.dir.root().display()
@@ -165,6 +179,11 @@ impl<'a> Reconciler<'a> {
             }
         }
         self.take_logs(steps).await;
+    }
+
+    /// Whether this run has the replica open, empty and never led, as when it has just created it.
+    fn is_new(&self, id: PartitionId) -> bool {
+        self.open.get(&id).is_some_and(|it| it.epoch().is_none() && it.log.positions().end.0 == 0)
     }
 
     fn is_leaving(&self, id: PartitionId) -> bool {
@@ -237,7 +256,7 @@ impl<'a> Reconciler<'a> {
         }
         self.take_logs(steps).await;
 
-        let made = unplaced.iter().filter(|it| ours.contains(&it.id) && self.run.dir.holds(it.id));
+        let made = unplaced.iter().filter(|it| ours.contains(&it.id) && self.is_new(it.id));
         let replicas: Vec<_> = made.map(|it| (it.id, here)).collect();
         if !replicas.is_empty() {
             let record = RecordReplicaDirs { sender: broker.sender, replicas };
@@ -276,8 +295,8 @@ fn recover(run: &DirRun, id: PartitionId, config: LogConfig) -> Result<Arc<Log>,
         match run.dir.open_log(id, config, &suspects, now_ms()) {
             Err(StorageError::Io(error))
                 if run.suspects.is_some()
-                    && (error.op, error.trouble()) == (Op::Read, Trouble::Disk)
-                    && suspects.insert(error.path.clone()) => {}
+                    && error.trouble() == Trouble::Disk
+                    && Failure::from(&error).unreadable.is_some_and(|it| suspects.insert(it)) => {}
             opened => return opened,
         }
     }

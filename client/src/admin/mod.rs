@@ -81,6 +81,11 @@ impl Admin {
         }
     }
 
+    /// How long one call may take, retries included.
+    pub fn timeout(&self) -> Duration {
+        self.client.config().timeout
+    }
+
     fn timeout_ms(&self) -> i32 {
         let config = self.client.config();
         wire_ms(config.timeout.min(config.request_timeout))

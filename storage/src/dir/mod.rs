@@ -24,6 +24,8 @@ use marks::Marks;
 pub use moves::Arrival;
 use names::Folder;
 
+const NO_MANIFEST: &str = "neither copy of its manifest can be read";
+
 /// An open log directory.
 #[derive(Debug)]
 pub struct LogDir {
@@ -99,7 +101,7 @@ impl LogDir {
             // An earlier try ran out of room or descriptors half way.
             Err(error) if error.cause.kind() == std::io::ErrorKind::AlreadyExists => {
                 self.check_name_is_free(&folder, Op::Create)?;
-                clear_away(&*self.disk, &self.root, &folder)?;
+                clear_away(&*self.disk, &self.root, &folder, NO_MANIFEST)?;
                 create()?;
             }
             created => created?,
@@ -156,6 +158,11 @@ impl LogDir {
         self.give_up(id, |folder| set_aside(&*self.disk, &self.root, folder, why))
     }
 
+    /// Closes a replica, and removes it if it holds no records or else sets it aside.
+    pub fn clear_log(&self, id: PartitionId, why: &str) -> Result<(), StorageError> {
+        self.give_up(id, |folder| clear_away(&*self.disk, &self.root, folder, why))
+    }
+
     /// Writes down how far each open log has been synced, if any has moved.
     pub fn save_marks(&self) -> Result<(), IoError> {
         self.check_mounted()?;
@@ -204,10 +211,10 @@ impl LogDir {
         Err(Op::Open.on(&self.root)(std::io::Error::other(Identity::MISSING)))
     }
 
-    /// Refuses the folder of another replica.
+    /// Refuses the folder of another replica, which is still to be deleted.
     fn check_name_is_free(&self, folder: &Path, op: Op) -> Result<(), IoError> {
         match self.replicas.lock().values().any(|held| held.folder == folder) {
-            true => Err(op.on(folder)(std::io::ErrorKind::AlreadyExists.into())),
+            true => Err(op.on(folder)(std::io::ErrorKind::ResourceBusy.into())),
             false => Ok(()),
         }
     }
@@ -222,7 +229,10 @@ impl LogDir {
             log.close();
             log.settle();
         }
-        rename(&held.folder)?;
+        // A folder that somebody else has removed is no failure of the disk.
+        if files::if_present(rename(&held.folder))?.is_none() {
+            self.check_mounted()?;
+        }
         self.replicas.lock().remove(&id);
         self.marks.lock().retain(|kept| kept != id);
         Ok(())
@@ -297,7 +307,7 @@ fn find_replicas(
             Folder::Other | Folder::Staging(_) => {}
             Folder::Deleted => remove_tree(disk, &folder)?,
             Folder::Replica => match Slots::<Manifest>::load(disk, &folder, Manifest::NAME)?.1 {
-                None => clear_away(disk, root, &folder)?,
+                None => clear_away(disk, root, &folder, NO_MANIFEST)?,
                 Some(Manifest { replica: name, .. }) if !folder.ends_with(name.to_string()) => {
                     strays.push(Held { name, folder, log: None });
                 }
@@ -319,7 +329,7 @@ fn find_replicas(
 }
 
 /// Frees the name of a folder that is no replica: removes it if it holds no records.
-fn clear_away(disk: &dyn Disk, root: &Path, folder: &Path) -> Result<(), IoError> {
+fn clear_away(disk: &dyn Disk, root: &Path, folder: &Path, why: &str) -> Result<(), IoError> {
     for entry in disk.list(folder).map_err(Op::List.on(folder))? {
         let path = folder.join(&entry.name);
         let harmless = match parse_segment_file(&entry.name) {
@@ -330,7 +340,7 @@ fn clear_away(disk: &dyn Disk, root: &Path, folder: &Path) -> Result<(), IoError
             _ => entry.name.starts_with(Manifest::NAME),
         };
         if !harmless {
-            return set_aside(disk, root, folder, "neither copy of its manifest can be read");
+            return set_aside(disk, root, folder, why);
         }
     }
     remove_tree(disk, folder)

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use larch_protocol::PartitionId;
 
-use super::{Held, LogDir, clear_away, names};
+use super::{Held, LogDir, NO_MANIFEST, clear_away, names};
 use crate::files::{Slots, remove_tree, sync_folder};
 use crate::log::location::Location;
 use crate::log::{Manifest, Staging};
@@ -84,7 +84,7 @@ impl LogDir {
         let folder = self.root.join(name.to_string());
         if names::list(disk, &self.root)?.iter().any(|(path, _)| *path == folder) {
             self.check_name_is_free(&folder, Op::Rename)?;
-            clear_away(disk, &self.root, &folder)?;
+            clear_away(disk, &self.root, &folder, NO_MANIFEST)?;
         }
         disk.rename(&staged, &folder).map_err(Op::Rename.on(&staged))?;
         self.replicas.lock().insert(arrival.id, Held { name, folder, log: None });

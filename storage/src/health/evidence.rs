@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use crate::log::location::is_segment;
 use crate::log::{FileReadError, LogError, Region};
 use crate::{IoError, Op, StorageError, Trouble};
 
@@ -21,7 +22,7 @@ pub struct Failure {
     pub cause: &'static str,
     /// The file, the position and the error, for people.
     pub reason: String,
-    /// The file that could not be read, if that is what happened.
+    /// The file that could not be read, or the segment that could not be opened, if that is what happened.
     pub unreadable: Option<PathBuf>,
 }
 
@@ -39,7 +40,11 @@ impl Failure {
 
 impl From<&IoError> for Failure {
     fn from(error: &IoError) -> Failure {
-        let unreadable = (error.op == Op::Read).then(|| error.path.clone());
+        let unreadable = match error.op {
+            Op::Open | Op::Stat => is_segment(&error.path),
+            op => op == Op::Read,
+        };
+        let unreadable = unreadable.then(|| error.path.clone());
         Failure { unreadable, ..Failure::new(error.op.name(), error) }
     }
 }

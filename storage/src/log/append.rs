@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
 use larch_protocol::{LeaderEpoch, ProducerId};
@@ -52,7 +53,8 @@ impl Log {
             Header { base_offset: end.offset, leader_epoch: Some(epoch), ..*batch.header() };
         let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
         let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
-        if end.position > 0 && (too_large || age_ms >= config.segment_ms) {
+        let is_due = end.position > 0 && (too_large || age_ms >= config.segment_ms);
+        if is_due || self.location.must_roll.load(SeqCst) {
             segment = self.roll()?;
         }
 
@@ -94,6 +96,7 @@ impl Log {
         let segment = Segment::create(&self.location, end.offset, end.generation)
             .map_err(|cause| self.stumble(cause))?;
         let mut view = self.view.write();
+        self.location.must_roll.store(false, SeqCst);
         view.segments.push(segment.clone());
         view.end = Mark { segment: end.offset, position: 0, ..end };
         Ok(segment)

@@ -15,7 +15,7 @@ use super::manifest::{Cause, Damage, Extent, Generation};
 use super::scan::{Cursor, Found, Ground, Scanner};
 use super::segment::Segment;
 use crate::disk::Open;
-use crate::files::{self, Flaw, if_present};
+use crate::files::{self, Flaw};
 use crate::{IoError, Op, StorageError};
 
 #[derive(Clone, Debug)]
@@ -102,7 +102,7 @@ pub(crate) fn walk_durable(
 ) -> Result<(), IoError> {
     let path = location.segment_file(extent.base, SEGMENT);
     let mode = if suspect { Open::ReadUncached } else { Open::Read };
-    let file = if_present(location.disk.open(&path, mode).map_err(Op::Open.on(&path)))?;
+    let file = location.open_segment(&path, mode)?;
     let forgiving = suspect || extent.damage.iter().any(|known| known.cause == Cause::Unreadable);
     let end = Cursor { position: extent.bytes, offset: extent.end };
     let mut scanner = Scanner::new(file.as_deref(), &path, forgiving)?;

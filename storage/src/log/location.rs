@@ -10,8 +10,9 @@ use std::sync::{Arc, OnceLock};
 use larch_protocol::Offset;
 
 use super::cache::Caches;
-use crate::IoError;
-use crate::disk::Disk;
+use crate::disk::{Disk, File, Open};
+use crate::files::if_present;
+use crate::{IoError, Op};
 
 pub(crate) const SEGMENT: &str = "log";
 pub(crate) const INDEX: &str = "idx";
@@ -30,6 +31,10 @@ pub(crate) struct Location {
     pub(crate) unsaved: AtomicBool,
     /// The first sync of a segment that failed, whoever asked for it.
     pub(crate) failed_sync: OnceLock<IoError>,
+    /// Segments that cannot even be opened, on a disk that otherwise works.
+    pub(crate) out_of_reach: OnceLock<Vec<PathBuf>>,
+    /// Set if recovery found no room for a new segment, which the next append must then make.
+    pub(crate) must_roll: AtomicBool,
 }
 
 impl Location {
@@ -41,6 +46,8 @@ impl Location {
             retired: false.into(),
             unsaved: false.into(),
             failed_sync: OnceLock::new(),
+            out_of_reach: OnceLock::new(),
+            must_roll: false.into(),
         })
     }
 
@@ -54,6 +61,22 @@ impl Location {
 
     pub(crate) fn segment_file(&self, base: Offset, extension: &str) -> PathBuf {
         self.file(&format!("{:020}.{extension}", base.0))
+    }
+
+    /// Opens a segment to recover or check it. `None` if it is missing or out of reach.
+    pub(crate) fn open_segment(
+        &self,
+        path: &Path,
+        mode: Open,
+    ) -> Result<Option<Box<dyn File>>, IoError> {
+        if self.is_out_of_reach(path) {
+            return Ok(None);
+        }
+        if_present(self.disk.open(path, mode).map_err(Op::Open.on(path)))
+    }
+
+    pub(crate) fn is_out_of_reach(&self, path: &Path) -> bool {
+        self.out_of_reach.get().is_some_and(|all| all.iter().any(|it| it == path))
     }
 
     pub(crate) fn retire(&self) {
@@ -70,4 +93,8 @@ pub(crate) fn parse_segment_file(name: &str) -> Option<(Offset, &str)> {
     let (digits, extension) = name.split_once('.')?;
     let is_base = digits.len() == 20 && digits.bytes().all(|byte| byte.is_ascii_digit());
     Some((Offset::from_wire(digits.parse().ok().filter(|_| is_base)?)?, extension))
+}
+
+pub(crate) fn is_segment(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == SEGMENT)
 }

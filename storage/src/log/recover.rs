@@ -14,15 +14,15 @@ use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::Keeper;
 use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
-use super::location::{INDEX, Location, SEGMENT};
+use super::location::{INDEX, Location, SEGMENT, is_segment};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
 use super::producers::Producers;
 use super::scan::Found;
 use super::segment::Segment;
 use super::{EpochCache, Log, LogConfig, View, tail, trim};
 use crate::disk::Open;
-use crate::files::{self, Flaw, Format, Slots, if_present, read_exact_at};
-use crate::{IoError, Op, StorageError};
+use crate::files::{self, Flaw, Format, Slots, read_exact_at};
+use crate::{IoError, StorageError, Trouble};
 
 /// What the directory knows about a log that it opens.
 pub(crate) struct Hints<'a> {
@@ -61,6 +61,13 @@ impl Log {
         config: LogConfig,
         now_ms: i64,
     ) -> Result<Log, StorageError> {
+        let fails = |path: &&PathBuf| {
+            path.parent() == Some(location.folder())
+                && is_segment(path)
+                && tail::file_size(&location, path).is_err_and(|it| it.trouble() == Trouble::Disk)
+        };
+        let out_of_reach = hints.suspects.iter().filter(fails).cloned().collect();
+        location.out_of_reach.get_or_init(|| out_of_reach);
         let (slots, manifest) = open_manifest(&location)?;
         let mut derived = Derived::load(&location, &manifest, None)?;
         let saved_epochs = derived.epochs.state.clone();
@@ -71,7 +78,8 @@ impl Log {
         for extent in &manifest.sealed {
             let (contents, size) = check_listed(&location, extent, hints)?;
             if size > extent.bytes {
-                // A truncation was recorded, and then cut short.
+                // A truncation was cut short, or the file was out of reach when it was sealed.
+                tail::set_aside_from(&location, extent.base, extent.bytes, size)?;
                 tail::cut_file(&location, extent.base, extent.bytes)?;
             }
             segments.push(Segment::new(&location, contents));
@@ -172,9 +180,7 @@ fn check_listed(
 fn reads_again(location: &Location, base: Offset, damage: &Damage) -> bool {
     const STEP: u64 = 1 << 20;
     let path = location.segment_file(base, SEGMENT);
-    let opened =
-        if_present(location.disk.open(&path, Open::ReadUncached).map_err(Op::Open.on(&path)));
-    let Ok(Some(file)) = opened else { return false };
+    let Ok(Some(file)) = location.open_segment(&path, Open::ReadUncached) else { return false };
     damage.bytes.clone().step_by(STEP as usize).all(|position| {
         let mut piece = vec![0; STEP.min(damage.bytes.end - position) as usize];
         read_exact_at(&*file, &path, &mut piece, position).is_ok()

@@ -70,8 +70,17 @@ pub(super) fn recover(
     }
     if !settled {
         let path = location.segment_file(end, SEGMENT);
+        if location.is_out_of_reach(&path) {
+            set_aside_whole(location, end)?;
+        }
         if_present(location.disk.remove_file(&path).map_err(Op::Remove.on(&path)))?;
-        recovered.push(Segment::create(location, end, manifest.generation)?);
+        match Segment::create(location, end, manifest.generation) {
+            // Reads need no new file, and a full directory must serve them.
+            Err(error) if error.trouble() == Trouble::Full && end > base => {
+                location.must_roll.store(true, SeqCst);
+            }
+            created => recovered.push(created?),
+        }
     }
     // Even if nothing changed here: the last process may have died before it synced a new name.
     sync_folder(&*location.disk, location.folder())?;
@@ -139,7 +148,7 @@ impl Tail<'_> {
         let path = location.segment_file(base, SEGMENT);
         let suspect = self.hints.suspects.contains(&path);
         let mode = if suspect { Open::ReadUncached } else { mode };
-        let file = if_present(location.disk.open(&path, mode).map_err(Op::Open.on(&path)))?;
+        let file = location.open_segment(&path, mode)?;
         Scanner::new(file.as_deref(), &path, suspect)?.walk(
             contents.cursor(),
             self.epochs.epoch_at(contents.extent.end),
@@ -161,15 +170,14 @@ impl Tail<'_> {
 
 /// `None` if the file is missing.
 pub(super) fn file_size(location: &Location, path: &Path) -> Result<Option<u64>, IoError> {
-    let file = if_present(location.disk.open(path, Open::Read).map_err(Op::Open.on(path)))?;
+    let file = location.open_segment(path, Open::Read)?;
     file.map(|file| file.size().map_err(Op::Stat.on(path))).transpose()
 }
 
 /// Cuts a segment's file, durably.
 pub(super) fn cut_file(location: &Location, base: Offset, bytes: u64) -> Result<(), IoError> {
     let path = location.segment_file(base, SEGMENT);
-    let opened = if_present(location.disk.open(&path, Open::Write).map_err(Op::Open.on(&path)))?;
-    let Some(file) = opened else { return Ok(()) };
+    let Some(file) = location.open_segment(&path, Open::Write)? else { return Ok(()) };
     file.set_size(bytes).map_err(Op::Truncate.at(&path, bytes))?;
     file.sync().map_err(Op::Sync.on(&path))
 }
@@ -181,13 +189,18 @@ fn set_aside_whole(location: &Location, base: Offset) -> Result<(), IoError> {
     }
     let aside = location.segment_file(base, &format!("0.{CUT}"));
     location.disk.rename(&path, &aside).map_err(Op::Rename.on(&path))?;
-    tracing::warn!("{} follows a torn tail; it is now {}", path.display(), aside.display());
+    tracing::warn!("{} cannot be joined to the log; it is now {}", path.display(), aside.display());
     Ok(())
 }
 
 /// Copies a torn tail to a file of its own. A full volume or an unreadable tail must not stop the
 /// recovery, so then the tail is only dropped.
-fn set_aside_from(location: &Location, base: Offset, from: u64, size: u64) -> Result<(), IoError> {
+pub(super) fn set_aside_from(
+    location: &Location,
+    base: Offset,
+    from: u64,
+    size: u64,
+) -> Result<(), IoError> {
     const STEP: u64 = 1 << 20;
     let (disk, path) = (&*location.disk, location.segment_file(base, SEGMENT));
     let aside = location.segment_file(base, &format!("{from}.{CUT}"));

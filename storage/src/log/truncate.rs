@@ -93,6 +93,7 @@ impl Log {
             (view.end, view.durable) = (picture.manifest.mark(), picture.manifest.mark());
             (view.start, view.epochs) = (picture.manifest.start, picture.epochs.clone());
             view.segments = kept.clone();
+            location.must_roll.store(false, std::sync::atomic::Ordering::SeqCst);
         }
         keeper.accept(picture, &kept);
         Ok(end)

@@ -13,6 +13,7 @@ mod offline;
 mod operator;
 mod reads;
 mod records;
+mod returns;
 mod revival;
 mod rig;
 mod small_files;

@@ -139,7 +139,11 @@ fn a_move_that_would_fill_its_target_is_given_up_and_says_so_until_the_next_orde
     let mut rig = Rig::new(0);
     let held = rig.trap(rig.target, Harm::Hold, 0, |_, path| is_staged(path));
     rig.move_into(&held).unwrap();
-    rig.disk.set_capacity(0);
+    // Under the reserve, but with room for the source and the metadata, which share the volume.
+    let space = larch_storage::disk::Disk::space(&rig.disk, Path::new("/")).unwrap();
+    let used_bytes = space.total_bytes - space.free_bytes;
+    assert!(used_bytes > 32 << 20, "the ballast makes the reserve large enough for that");
+    rig.disk.set_capacity(used_bytes + used_bytes / 25);
     held.lift();
     rig.until("it is given up", |rig| rig.broker().moves.failure(ID).is_some());
     assert_eq!(rig.broker().moves.failure(ID).unwrap(), "it would fill its target");

@@ -145,8 +145,8 @@ async fn emptied(site: &Site<'_>) -> Result<Vec<LogDir>, Failure> {
             (last_busy, last_count) = (Instant::now(), count);
         } else if last_busy.elapsed() >= STALLED_AFTER {
             return stopped(format!(
-                "no other directory of broker {} is online and has room; \
-                 it goes on by itself once one is",
+                "no other directory of broker {} is online and has room, or what is left is \
+                 missing from the disk (see the broker's log); it goes on by itself once it can",
                 site.broker
             ));
         }

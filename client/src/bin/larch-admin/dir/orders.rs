@@ -24,15 +24,29 @@ pub(super) async fn online(site: &Site<'_>, replace: Option<&Consent>) -> Result
         }
         None => admin.online_dir(*broker, path).await?,
     }
-    let limit = if site.wait { Duration::MAX } else { BRIEF_WAIT };
-    let dirs = recovered(site, limit, |dir| dir.path == *path).await?;
+    let mut dirs = recovered(site, BRIEF_WAIT, |dir| dir.path == *path).await?;
+    // Recovering logs takes as long as it takes, but a hung call may never return.
+    let deadline = Instant::now() + admin.timeout();
+    while site.wait && site.among(&dirs)?.recovering {
+        if is_offline(site.among(&dirs)?) && Instant::now() >= deadline {
+            return Err(Failure::Unreachable(not_open_yet(site.among(&dirs)?)));
+        }
+        dirs = recovered(site, LOOK_EVERY, |dir| dir.path == *path).await?;
+    }
     let dir = site.among(&dirs)?;
     let note = match (dir.recovering, is_offline(dir)) {
-        (true, _) => format!("{path} is still recovering; follow it with `larch-admin dir list`"),
+        (true, true) => not_open_yet(dir),
+        (true, false) => {
+            format!("{path} is still recovering; follow it with `larch-admin dir list`")
+        }
         (false, true) => return Err(Failure::Failed(condition(dir))),
         (false, false) => condition(dir),
     };
     site.console.done(show::object(dir), note)
+}
+
+fn not_open_yet(dir: &LogDir) -> String {
+    format!("{}; it comes back once every call to its disk has returned", condition(dir))
 }
 
 /// The broker answers once it is done, so there is never more to wait for.
