@@ -102,6 +102,11 @@ impl Admin {
         }
     }
 
+    /// How long one call may take, retries included.
+    pub fn timeout(&self) -> Duration {
+        self.client.config().timeout
+    }
+
     /// The broker gets less time than the client waits, so that its reason for giving up arrives.
     fn timeout_ms(&self) -> i32 {
         let config = self.client.config();
