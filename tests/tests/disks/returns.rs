@@ -125,7 +125,7 @@ fn forgetting_a_disk_does_not_bring_back_the_copy_that_a_move_left_behind() {
 fn a_recovery_that_may_create_no_file_still_serves_reads() {
     let mut rig = Rig::setup().filled();
     rig.larch.stop();
-    let segment = rig.disk.backing(&format!("sick-0/{:020}.log", 0));
+    let segment = rig.disk.backing(format!("sick-0/{:020}.log", 0));
     fs::write(&segment, [fs::read(&segment).unwrap(), b"a torn tail".to_vec()].concat()).unwrap();
     let quota = rig.disk.inject(Fault::fail(&[Op::Create], "sick-0/*", Errno::EDQUOT));
     rig.larch.restart();
