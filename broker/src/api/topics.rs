@@ -151,9 +151,14 @@ fn new_topic(broker: &Broker, asked: &CreatableTopic) -> Result<NewTopic, Reject
         Placement::Counts { replication_factor, .. } => (*replication_factor).max(0) as usize,
         Placement::Assigned(given) => given.iter().map(|(_, nodes)| nodes.len()).max().unwrap_or(0),
     };
-    // With too few brokers for them, the controller has the better message.
-    if (2..=broker.image().brokers().len()).contains(&replicas) {
-        let why = "a partition has exactly 1 replica, as Larch does not replicate yet";
+    if replicas > 1 {
+        let brokers = broker.image().brokers().len();
+        let why = match replicas > brokers {
+            true => {
+                format!("{replicas} replicas need as many brokers, and the cluster has {brokers}")
+            }
+            false => "a partition has exactly 1 replica, as Larch does not replicate yet".into(),
+        };
         return Err(Rejection::new(ErrorCode::INVALID_REPLICATION_FACTOR, why));
     }
     let configs = asked.configs.iter().map(|it| (it.name.to_string(), owned(&it.value))).collect();

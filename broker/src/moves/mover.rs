@@ -51,27 +51,21 @@ impl From<StorageError> for Setback {
 
 /// Returns when the move is no longer pending.
 pub(super) async fn carry_out(broker: &Broker, id: PartitionId, pending: Move) {
-    let mover = Mover { broker, id, pending };
+    let name = broker.image().topic(id.topic).map(|topic| format!("{}-{}", topic.name, id.index));
+    let mover = Mover { broker, id, pending, name: name.unwrap_or_default() };
     let turn = tokio::select! {
         turn = broker.moves.turns.acquire() => turn,
         () = mover.withdrawn() => return,
     };
-    let name = broker.image().topic(id.topic).map(|topic| format!("{}-{}", topic.name, id.index));
-    let replica = name.unwrap_or_default();
     while mover.is_pending() {
         let outcome = mover.attempt().await;
         broker.moves.progress.lock().remove(&(id, pending.id));
         match outcome {
-            Ok(to) => tracing::info!(replica, "moved to {}", to.dir.root().display()),
+            Ok(to) => tracing::info!(replica = mover.name, "moved to {}", to.dir.root().display()),
             Err(Setback::Withdrawn) => {}
             Err(Setback::Passing) => tokio::time::sleep(RETRY_AFTER).await,
             Err(Setback::Lasting(_)) if !mover.is_pending() => {}
-            Err(Setback::Lasting(why)) => {
-                tracing::warn!(replica, "giving up the move: {why}");
-                broker.moves.note_failure(&broker.image(), id, why);
-                let cancel = CancelMove { sender: broker.sender, partition: id, id: pending.id };
-                let _tried_again_if_still_pending = insist(|| broker.propose(cancel.clone())).await;
-            }
+            Err(Setback::Lasting(why)) => mover.give_up(why).await,
         }
     }
     drop(turn);
@@ -100,6 +94,8 @@ struct Mover<'a> {
     broker: &'a Broker,
     id: PartitionId,
     pending: Move,
+    /// For the log.
+    name: String,
 }
 
 /// A copy that is under way. Each half is away on its own directory's threads while it works.
@@ -133,13 +129,7 @@ impl Mover<'_> {
         source.pause();
         let committed = async {
             self.finish(copy, &source, &target).await?;
-            let commit =
-                CommitMove { sender: self.broker.sender, partition: self.id, id: self.pending.id };
-            let outcome = insist(|| self.broker.propose(commit.clone())).await;
-            outcome.map_err(|rejection| match self.is_pending() {
-                true => Setback::Lasting(rejection.message),
-                false => Setback::Withdrawn,
-            })
+            self.commit().await
         };
         if let Err(setback) = committed.await {
             source.resume();
@@ -149,6 +139,28 @@ impl Mover<'_> {
         replica::handed_over(self.broker, &source, &target).await;
         source.abandon();
         Ok(target)
+    }
+
+    /// Returns once the move has been committed, or never can be.
+    async fn commit(&self) -> Result<(), Setback> {
+        let (sender, partition, id) = (self.broker.sender, self.id, self.pending.id);
+        let commit = || self.broker.propose(CommitMove { sender, partition, id });
+        let Err(rejection) = insist(commit).await else { return Ok(()) };
+        if !self.is_pending() {
+            return Err(Setback::Withdrawn);
+        }
+        // An earlier try may still be on its way to the controller, and only a cancel stops it.
+        self.give_up(rejection.message).await;
+        let now = placed(self.broker, &self.broker.image(), self.id);
+        if now.is_some_and(|it| it.moved_by == Some(id)) { Ok(()) } else { Err(Setback::Withdrawn) }
+    }
+
+    async fn give_up(&self, why: String) {
+        let (broker, image) = (self.broker, self.broker.image());
+        tracing::warn!(replica = self.name, "giving up the move: {why}");
+        broker.moves.note_failure(&image, self.id, why);
+        let cancel = CancelMove { sender: broker.sender, partition: self.id, id: self.pending.id };
+        let _the_image_shows_the_outcome = insist(|| broker.propose(cancel.clone())).await;
     }
 
     fn ends(&self) -> Result<(Arc<Replica>, Arc<DirRun>), Setback> {

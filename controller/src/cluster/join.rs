@@ -56,10 +56,17 @@ pub async fn enter_cluster(store: &mut Store, options: &Options) -> Result<(), C
 
 async fn find_cluster(link: &Link) -> Step<(ClusterId, Log)> {
     let own = &link.own;
-    if own.cluster.is_none() && link.contacts().iter().all(|(node, _)| *node == own.node) {
+    let alone = own.cluster.is_none() && link.contacts().iter().all(|(node, _)| *node == own.node);
+    if alone && link.peers.is_some() {
+        // It may be the wiped founder of a cluster that has grown since, and whose members call it.
+        sleep(link.session_timeout / 2).await;
+    }
+    let caller = link.missed_by();
+    if alone && caller.is_none() {
         return Ok(Ok(found(std::iter::once(own))));
     }
-    let survey = Survey::of(link, link.contacts().iter().map(|(_, it)| it.clone()).collect()).await;
+    let listed = link.contacts().iter().map(|(_, address)| address.clone());
+    let survey = Survey::of(link, listed.chain(caller).collect()).await;
     survey.require_not_foreign(link, false)?;
     let is_rival = |it: &&Origin| it.node == own.node && it.metadata_dir != own.metadata_dir;
     if let Some(rival) = survey.greeted().map(|(from, _)| from).find(is_rival) {
@@ -68,7 +75,10 @@ async fn find_cluster(link: &Link) -> Step<(ClusterId, Log)> {
     }
 
     let formed = || survey.greeted().filter_map(|(from, _)| from.cluster.zip(from.lineage));
-    let Some((cluster, lineage)) = formed().max() else { return Ok(survey.form(link)) };
+    let Some((cluster, lineage)) = formed().max() else {
+        let called = || Err(format!("for the cluster that has called this node: {survey}"));
+        return Ok(if alone { called() } else { survey.form(link) });
+    };
     if formed().any(|(other, _)| other != cluster) {
         return Ok(Err(format!("for the listed voters to be of one cluster: {survey}")));
     }

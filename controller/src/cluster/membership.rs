@@ -182,6 +182,8 @@ impl Node {
             Some((old, members.holder_of(node_of(old)).filter(|new| caught_up.contains_key(new))?))
         });
         let change = match (&members.voters[..], succession) {
+            // Its volume is full, and the other voters can go on without it.
+            _ if self.is_stalled() => return self.hand_over().await,
             ([_, goal], _) => Regroup::Voters(goal.clone()),
             _ if !voters.contains(&self.link.own.id()) => return self.hand_over().await,
             (_, Some((old, new))) => {

@@ -104,6 +104,10 @@ impl Node {
         self.quorum.leader() == Some(self.link.own.id())
     }
 
+    fn is_stalled(&self) -> bool {
+        self.store.status.borrow().stall.is_some()
+    }
+
     fn is_only_voter(&self) -> bool {
         self.quorum.members().voter_ids().into_iter().eq([self.link.own.id()])
     }
@@ -132,6 +136,13 @@ impl Node {
     async fn lead(&self, from: &Origin, request: LeaderRequest) -> Reply {
         let served = match request {
             _ if !self.believes_to_lead() => Ok(Reply::Later("it does not lead".into())),
+            // Queued here, a write would miss the next leader, and its sender could not take it back.
+            LeaderRequest::Write(_)
+                if self.is_stalled()
+                    && !(self.is_only_voter() && from.id() == self.link.own.id()) =>
+            {
+                Ok(Reply::Later("its metadata is not writable".into()))
+            }
             // Its sender has just had the lead confirmed, to catch up.
             LeaderRequest::Write(command) => self.write(command).await,
             request => match (self.quorum.confirm_lead().await, request) {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::Peers;
 use super::message::{Call, LeaderRequest, Origin, Reply, Request, Response, decode, encode};
 use crate::store::Store;
-use crate::store::format::{Member, Members, NO_CLUSTER};
+use crate::store::format::{Member, Members, NO_CLUSTER, node_of};
 use crate::{ControllerError, Options};
 
 /// Without peers it only sets the pace of Raft's timers.
@@ -32,6 +32,8 @@ pub struct Link {
     pub session_timeout: Duration,
     /// When each member was last heard from, and the address that it gave.
     heard: Mutex<BTreeMap<u64, (Instant, String)>>,
+    /// The address of a cluster's member that has called for an earlier holder of this node id.
+    missed_by: Mutex<Option<String>>,
     /// The lines that were logged lately.
     warned: Mutex<BTreeMap<String, Instant>>,
     /// The address of a node that has shown a later lineage.
@@ -55,6 +57,7 @@ impl Link {
             peers,
             session_timeout: session_timeout.max(SESSION_MIN),
             heard: Mutex::default(),
+            missed_by: Mutex::default(),
             warned: Mutex::default(),
             ousted_by: watch::Sender::new(None),
         })
@@ -68,6 +71,10 @@ impl Link {
     /// The voters in the configuration.
     pub fn contacts(&self) -> &[(NodeId, String)] {
         self.peers.as_ref().map_or(&[], |peers| &peers.voters)
+    }
+
+    pub fn missed_by(&self) -> Option<String> {
+        self.missed_by.lock().clone()
     }
 
     pub fn listed(&self) -> BTreeSet<NodeId> {
@@ -139,6 +146,9 @@ impl Link {
             }
             // Not worth a line: it goes on for as long as a wiped voter is being replaced.
             _ if to.is_some_and(|to| to != self.own.id()) => {
+                if to.map(node_of) == Some(self.own.node) && from.lineage.is_some() {
+                    *self.missed_by.lock() = Some(from.address.clone());
+                }
                 return Err("the message is for another node or metadata directory".into());
             }
             (.., Request::Hello) => return Ok(()),

@@ -236,6 +236,9 @@ fn both_damaged<T>(
 }
 
 fn lost(folder: &Folder, what: String) -> StorageError {
-    let problem = format!("{what}; restore the metadata directory from a backup");
+    let problem = format!(
+        "{what}; if the cluster has other voters, empty the metadata directory and this node \
+         rejoins; only the sole voter may restore it from a backup"
+    );
     StorageError::Damaged { path: folder.root.clone(), problem }
 }

@@ -181,3 +181,33 @@ async fn a_new_address_is_taken_up_even_if_the_quorum_depends_on_it() {
     assert_eq!(c.status().await.members[1].address, "elsewhere");
     moved.create("t", 2).await;
 }
+
+#[tokio::test]
+async fn a_wiped_founder_that_lists_only_itself_rejoins_the_cluster_that_it_grew() {
+    let [first, second, third] = Machine::three();
+    let founder = Machine { voters: vec![1], ..first }.start().await;
+    let others = start_all([second, third]).await;
+    for node in [2, 3] {
+        founder.controller.set_voter(NodeId(node), true, PATIENCE).await.unwrap();
+    }
+    others[0].create("kept", 2).await;
+    others[0].await_members(&[1, 2, 3], &[]).await;
+
+    let back = Machine { log_dir: None, ..founder.power_cut().await.wiped() }.start().await;
+    assert!(back.has("kept"));
+    back.await_members(&[1, 2, 3], &[]).await;
+}
+
+#[tokio::test]
+async fn a_leader_whose_volume_is_full_hands_over() {
+    let [leader, other, _third] = cluster().await;
+    leader.machine.disk.set_capacity(0);
+    other.insist(AllocateProducerIds { sender: other.sender, count: 1 }).await;
+    other.create("first", other.machine.node).await;
+    other.create("second", other.machine.node).await;
+    assert_ne!(other.status().await.leader, leader.sender.node);
+
+    leader.machine.disk.set_capacity(1 << 40);
+    leader.create("third", leader.machine.node).await;
+    assert!(leader.has("second"));
+}

@@ -46,7 +46,11 @@ pub(super) async fn online(site: &Site<'_>, replace: Option<&Consent>) -> Result
 }
 
 fn not_open_yet(dir: &LogDir) -> String {
-    format!("{}; it comes back once every call to its disk has returned", condition(dir))
+    let LogDir { path, reason, .. } = dir;
+    let reason = reason.as_deref().unwrap_or_default();
+    format!(
+        "{path} is still recovering, until every call to its disk has returned; its last failure: {reason}"
+    )
 }
 
 /// The broker answers once it is done, so there is never more to wait for.
