@@ -25,18 +25,19 @@ async fn a_power_cut_at_any_point_of_forming_is_recovered() {
             let now = u64::from(op == larch_storage::Op::Sync);
             (seen.fetch_add(now, Ordering::SeqCst) + now > syncs).then_some(libc::EIO)
         });
-        let starts = machines.each_ref().map(|it| tokio::spawn(Controller::start(it.options())));
+        let handles = machines.each_ref().map(|it| Arc::new(it.disk.clone()));
+        let start = |at: usize| Controller::start(machines[at].options_on(handles[at].clone()));
+        let starts = [0, 1, 2].map(|at| tokio::spawn(start(at)));
         until(|| disk.faults_fired() > 0 || starts[victim].is_finished()).await;
         let struck = disk.faults_fired() > 0;
         starts.iter().for_each(JoinHandle::abort);
         for started in join_all(starts).await.into_iter().flatten().flatten() {
             started.shutdown().await;
         }
-        for machine in &machines {
-            // A write of the old process must not land in the new one's time.
-            let lock = || larch_storage::files::DirLock::take(&machine.disk, "/meta".as_ref());
-            until(|| !matches!(lock(), Err(larch_storage::StorageError::Locked { .. }))).await;
-            machine.disk.power_cut();
+        for disk in handles {
+            // No thread of the old process, even one that has yet to begin, may outlive the cut.
+            until(|| Arc::strong_count(&disk) == 1).await;
+            disk.power_cut();
         }
         let nodes = start_all(machines).await;
         nodes[0].await_members(&[1, 2, 3], &[]).await;

@@ -89,6 +89,10 @@ impl Machine {
     }
 
     fn options(&self) -> Options {
+        self.options_on(Arc::new(self.disk.clone()))
+    }
+
+    fn options_on(&self, disk: Arc<SimDisk>) -> Options {
         let (network, service) = (self.network.clone(), PeerService::default());
         network.lock().services.insert(self.address.clone(), service.clone());
         let peers = Peers {
@@ -98,7 +102,7 @@ impl Machine {
             transport: Arc::new(Wire { network, from: self.address.clone() }),
             service,
         };
-        Options::new(Arc::new(self.disk.clone()), "/meta", NodeId(self.node))
+        Options::new(disk, "/meta", NodeId(self.node))
             .log_dirs(self.log_dir.map(|found| (PathBuf::from("/log"), found)))
             .snapshot_entries(20)
             .peers(peers)
