@@ -151,18 +151,17 @@ fn new_topic(broker: &Broker, asked: &CreatableTopic) -> Result<NewTopic, Reject
         Placement::Counts { replication_factor, .. } => (*replication_factor).max(0) as usize,
         Placement::Assigned(given) => given.iter().map(|(_, nodes)| nodes.len()).max().unwrap_or(0),
     };
-    if replicas > 1 {
-        let brokers = broker.image().brokers().len();
-        let why = match replicas > brokers {
-            true => {
-                format!("{replicas} replicas need as many brokers, and the cluster has {brokers}")
-            }
-            false => "a partition has exactly 1 replica, as Larch does not replicate yet".into(),
-        };
-        return Err(Rejection::new(ErrorCode::INVALID_REPLICATION_FACTOR, why));
-    }
     let configs = asked.configs.iter().map(|it| (it.name.to_string(), owned(&it.value))).collect();
-    Ok(NewTopic { id: TopicId::random(), name: asked.name.to_string(), placement, configs })
+    let topic =
+        NewTopic { id: TopicId::random(), name: asked.name.to_string(), placement, configs };
+    if replicas <= 1 {
+        return Ok(topic);
+    }
+    // It is refused either way, but whatever else is wrong with it says more.
+    let trial = CreateTopics { topics: vec![topic], defaults: broker.topic_defaults.clone() };
+    broker.controller.dry_run(trial)?.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+    let why = "a partition has exactly 1 replica, as Larch does not replicate yet";
+    Err(Rejection::new(ErrorCode::INVALID_REPLICATION_FACTOR, why))
 }
 
 pub(super) fn owned(value: &Option<StrBytes>) -> Option<String> {
