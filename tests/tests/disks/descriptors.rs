@@ -59,6 +59,11 @@ fn a_segment_that_rolls_while_connections_hold_every_descriptor_is_retried() {
         assert!(end < 2 * RECORDS, "no roll was refused");
     };
     assert!(refusal.is_retriable(), "{refusal:?}");
+    // If the roll took the last descriptor, the batch is written, and its folder's sync waits for
+    // another. That is a timeout, and the batch must then be there once.
+    if refusal == ErrorCode::REQUEST_TIMED_OUT {
+        end += BATCH;
+    }
     let mut creation = request::create_topic("late", 1, &[]);
     creation.timeout_ms = 1000;
     connection.call(&creation, 7);
