@@ -158,8 +158,8 @@ fn partitions(broker: &Broker) -> Vec<(Labels, u64)> {
             let lost = partition.leader.is_none() || crate::replica::is_lost(broker, id, partition);
             let in_sync = if lost { 0 } else { partition.isr.len() };
             counts[0] += u64::from(lost);
-            counts[1] += u64::from(in_sync < topic.min_insync_replicas as usize);
-            counts[2] += u64::from(in_sync < partition.replicas.len());
+            counts[1] += u64::from(in_sync < topic.min_in_sync(partition));
+            counts[2] += u64::from(in_sync < partition.replication_factor());
         }
     }
     let states = ["offline", "under_min_isr", "under_replicated"];

@@ -89,6 +89,7 @@ pub(crate) async fn start(
         node: config.node_id,
         rack: config.rack.clone(),
         listeners: listeners.iter().map(advertised).collect(),
+        peer_address: config.cluster.as_ref().map(|it| it.advertised().to_string()),
         formats: 1..=FORMAT_VERSION,
         dirs: dirs.all().iter().filter_map(dirs::DirStatus::report).collect(),
     };

@@ -175,6 +175,11 @@ impl Controller {
         self.node.within(patience, self.node.propose(proposal)).await
     }
 
+    /// Returns once [`image`](Self::image) shows all that had been acknowledged at the call.
+    pub async fn refresh(&self, patience: Duration) -> Result<(), Rejection> {
+        self.node.within(patience, self.node.catch_up()).await
+    }
+
     /// Tells the voters that this broker is alive, and unfences it if it was fenced meanwhile.
     /// Returns only when the broker has registered again, here or on another machine.
     pub async fn heartbeats(&self, sender: Sender) -> Rejection {

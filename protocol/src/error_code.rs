@@ -104,6 +104,10 @@ codes! {
     UNSUPPORTED_COMPRESSION_TYPE = 76, false, "this version of the request cannot carry the codec";
     STALE_BROKER_EPOCH = 77, false, "the broker's epoch is stale";
     OFFSET_NOT_AVAILABLE = 78, true, "the new leader's high watermark has not caught up";
+    PREFERRED_LEADER_NOT_AVAILABLE = 80, true, "the preferred leader cannot lead now";
+    ELIGIBLE_LEADERS_NOT_AVAILABLE = 83, true, "no replica can lead now";
+    ELECTION_NOT_NEEDED = 84, true, "the partition has the leader that was asked for";
+    NO_REASSIGNMENT_IN_PROGRESS = 85, false, "the partition is not being reassigned";
     INVALID_RECORD = 87, false, "a record or batch is not valid";
     THROTTLING_QUOTA_EXCEEDED = 89, true, "a quota is used up";
     PRODUCER_FENCED = 90, false, "a newer producer has the same transactional id";

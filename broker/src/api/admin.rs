@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use larch_controller::{RaiseLeaderEpochs, Rejection};
+use larch_controller::{ElectLeaders, Election, Rejection};
 use larch_protocol::admin::{
     Cluster, Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
 };
@@ -76,8 +76,8 @@ async fn elect(broker: &Broker, topic: &str, index: PartitionIndex) -> Result<()
         let why = format!("the replica on broker {} is offline", broker.node());
         return Err(Rejection::new(ErrorCode::KAFKA_STORAGE_ERROR, why));
     }
-    let raise = RaiseLeaderEpochs { sender: broker.sender, partitions: vec![id] };
-    broker.propose(raise).await?.into_iter().collect::<Result<(), _>>()?;
+    let elect = ElectLeaders { partitions: vec![(id, Election::Of(broker.node()))] };
+    broker.propose(elect).await?.into_iter().collect::<Result<(), _>>()?;
     let settled = replica::settled(broker, |name| name == topic);
     let _in_time_or_not = tokio::time::timeout(CONTROLLER_PATIENCE, settled).await;
     Ok(())

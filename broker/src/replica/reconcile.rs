@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
-use larch_controller::{Image, MoveId, Partition, RaiseLeaderEpochs, RecordReplicaDirs, Topic};
+use larch_controller::{
+    Image, MoveId, Partition, RecordReplicaDirs, Topic, Update, UpdatePartitions,
+};
 use larch_protocol::{PartitionId, now_ms};
 use larch_storage::health::Failure;
 use larch_storage::log::{Log, LogConfig, ReplicaName};
@@ -206,7 +208,7 @@ impl<'a> Reconciler<'a> {
             let before = broker.replicas.get(id);
             let moving_in = before.clone().filter(|it| it.is_paused() && it.dir.id() != run.id());
             if moving_in.is_none() && before.is_some_and(|it| it.epoch() >= Some(epoch)) {
-                spent.push(id);
+                spent.push((id, epoch, Update::Reopened));
                 continue;
             }
             steps.push(async move {
@@ -224,7 +226,7 @@ impl<'a> Reconciler<'a> {
         }
         self.finished &= join_all(steps).await.iter().all(Option::is_some);
         if !spent.is_empty() {
-            let raise = RaiseLeaderEpochs { sender: broker.sender, partitions: spent };
+            let raise = UpdatePartitions { sender: broker.sender, updates: spent };
             self.finished &= broker.propose(raise).await.is_ok();
         }
     }

@@ -93,7 +93,7 @@ impl Node {
     }
 
     /// Returns when the image shows all that had been acknowledged when it was called.
-    pub(super) async fn catch_up(&self) -> Result<(), Rejection> {
+    pub async fn catch_up(&self) -> Result<(), Rejection> {
         let Reply::At(index) = self.ask_leader(LeaderRequest::Read, true).await? else {
             return Err(misfit());
         };

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::election::Epoch;
 use super::{Sender, require_cluster};
 use crate::error::{rejection, require};
-use crate::{Broker, DirState, Image, Listener, LogDir, Rejection};
+use crate::{Broker, DirState, Image, Listener, LogDir, Rejection, Replica};
 
 /// A log directory, as its broker finds it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +34,8 @@ pub struct RegisterBroker {
     pub rack: Option<String>,
     /// Where clients reach it.
     pub listeners: Vec<Listener>,
+    /// Where its followers reach it, unless it has no cluster listener.
+    pub peer_address: Option<String>,
     /// The cluster format versions that it supports.
     pub formats: RangeInclusive<u16>,
     /// Its log directories.
@@ -68,8 +70,19 @@ impl RegisterBroker {
 
         image.cluster.last_broker_epoch.0 += 1;
         let epoch = image.cluster.last_broker_epoch;
-        let RegisterBroker { rack, listeners, formats, .. } = self.clone();
-        image.put_broker(Broker { id: node, epoch, fenced: false, rack, listeners, formats, dirs });
+        let RegisterBroker { rack, listeners, peer_address, formats, .. } = self.clone();
+        let throttle = image.broker(node).map(|known| known.throttle).unwrap_or_default();
+        image.put_broker(Broker {
+            id: node,
+            epoch,
+            fenced: false,
+            rack,
+            listeners,
+            peer_address,
+            throttle,
+            formats,
+            dirs,
+        });
         image.settle_all_on(node, |partition| Epoch::raise_if(partition.leader == Some(node)));
         image.drop_unused_dirs();
         Ok(Sender { node, epoch })
@@ -165,8 +178,8 @@ impl SetDirFlags {
     }
 }
 
-/// Gives up an offline directory and its data. Its replicas count as not yet created, so the
-/// broker makes them anew, empty, under a higher leader epoch.
+/// Gives up an offline directory and its data. Its replicas count as wiped. One that is its
+/// partition's only replica starts again empty: this is the operator's word for that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ForgetDir {
     /// Its broker.
@@ -188,16 +201,17 @@ impl ForgetDir {
         broker.dirs.retain(|dir| dir.id != self.dir);
         image.put_broker(broker);
         image.settle_all_on(node, |partition| {
-            let mut lost = false;
-            for replica in &mut partition.replicas {
-                replica.moving.take_if(|pending| pending.target == self.dir);
-                if replica.dir == Some(self.dir) {
-                    (replica.dir, replica.moving, replica.moved_by, lost) =
-                        (None, None, None, true);
-                }
+            let Some(replica) = partition.replica_mut(node) else { return Epoch::Keep };
+            replica.moving.take_if(|pending| pending.target == self.dir);
+            if replica.dir != Some(self.dir) {
+                return Epoch::Keep;
             }
-            partition.shrink_isr(|member| lost && member == node);
-            Epoch::raise_if(lost)
+            *replica = Replica { wiped: true, ..Replica::on(node) };
+            partition.expel(node);
+            if partition.replicas.len() == 1 {
+                partition.start_over_from(node);
+            }
+            Epoch::Raise
         });
         Ok(())
     }

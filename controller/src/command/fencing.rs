@@ -14,8 +14,10 @@ const PRODUCER_IDS_SKIPPED: u64 = 1 << 40;
 
 /// Fences or unfences a broker, unless it has registered again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct SetFenced {
+pub struct SetFenced {
+    /// The broker.
     pub sender: Sender,
+    /// Whether it is out of service.
     pub fenced: bool,
 }
 

@@ -11,11 +11,14 @@ mod brokers;
 mod configs;
 mod election;
 mod fencing;
+mod leaders;
 mod placement;
+mod reassign;
 mod replicas;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod updates;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -29,10 +32,14 @@ use crate::{Broker, Image, Rejection};
 
 pub use brokers::*;
 pub use configs::{AlterConfigs, ConfigChange, ConfigEdit, ConfigOp};
-pub(crate) use fencing::{RecoverQuorum, SetFenced};
+pub(crate) use fencing::RecoverQuorum;
+pub use fencing::SetFenced;
+pub use leaders::{ElectLeaders, Election};
 pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
+pub use reassign::Reassign;
 pub use replicas::*;
 pub use topics::{CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef};
+pub use updates::{Update, UpdatePartitions};
 
 /// A result for each item of a batch, in the batch's order.
 pub type Each<T = ()> = Vec<Result<T, Rejection>>;
@@ -221,11 +228,13 @@ commands! {
     BeginMove -> (),
     CancelMove -> (),
     CommitMove -> (),
-    RaiseLeaderEpochs -> Each,
+    UpdatePartitions -> Each,
     ConfirmDeleted -> (),
     AllocateProducerIds -> Range<ProducerId>,
     SetFenced -> (),
     RecoverQuorum -> (),
+    ElectLeaders -> Each,
+    Reassign -> Each,
 }
 
 impl Command {

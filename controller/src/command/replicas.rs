@@ -1,7 +1,7 @@
 //! What a broker reports about its own replicas.
 //!
-//! Invariant: once a replica has a directory, only the commit of its pending move, or forgetting
-//! that directory, changes it.
+//! Invariant: once a replica has a directory, only the commit of its pending move, or the loss
+//! of that copy, changes it.
 
 use larch_protocol::{DirId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
@@ -28,13 +28,14 @@ impl RecordReplicaDirs {
         let record = |&(partition, dir)| {
             image.edit_replica(self.sender, partition, |broker, replica| {
                 known_dir(broker, dir)?;
+                require!(!replica.wiped, INVALID_UPDATE_VERSION, "the replica is wiped");
                 let recorded = *replica.dir.get_or_insert(dir);
                 require!(
                     recorded == dir,
                     INVALID_UPDATE_VERSION,
                     "the replica is recorded in directory {recorded}"
                 );
-                Ok(Epoch::Keep)
+                Ok(())
             })
         };
         Ok(self.replicas.iter().map(record).collect())
@@ -66,7 +67,7 @@ impl BeginMove {
                 "the replica is not created yet"
             );
             replica.moving = (replica.dir != Some(target)).then_some(Move { id, target });
-            Ok(Epoch::Keep)
+            Ok(())
         })
     }
 }
@@ -88,7 +89,7 @@ impl CancelMove {
             let committed = replica.moved_by == Some(self.id);
             require!(!committed, INVALID_UPDATE_VERSION, "the move has been committed");
             replica.moving.take_if(|pending| pending.id == self.id);
-            Ok(Epoch::Keep)
+            Ok(())
         })
     }
 }
@@ -114,7 +115,7 @@ impl CommitMove {
             }
             let committed = replica.moved_by == Some(self.id);
             require!(committed, INVALID_UPDATE_VERSION, "the move was cancelled or replaced");
-            Ok(Epoch::Keep)
+            Ok(())
         })?;
         image.drop_unused_dirs();
         Ok(())
@@ -125,23 +126,6 @@ fn require_in_service(broker: &Broker, id: DirId) -> Result<(), Rejection> {
     let dir = known_dir(broker, id)?;
     require!(!dir.is_offline(), KAFKA_STORAGE_ERROR, "{} is offline", dir.path);
     Ok(())
-}
-
-/// Raises the leader epoch of partitions whose logs the sender has reopened.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RaiseLeaderEpochs {
-    /// A broker that has a replica of each.
-    pub sender: Sender,
-    /// The partitions.
-    pub partitions: Vec<PartitionId>,
-}
-
-impl RaiseLeaderEpochs {
-    pub(super) fn apply(&self, image: &mut Image) -> Result<Each, Rejection> {
-        self.sender.broker(image)?;
-        let raise = |&id| image.edit_replica(self.sender, id, |_, _| Ok(Epoch::Raise));
-        Ok(self.partitions.iter().map(raise).collect())
-    }
 }
 
 /// Says that a broker has removed deleted topics from all of its directories. A topic's tombstone
@@ -174,20 +158,15 @@ impl Image {
         &mut self,
         sender: Sender,
         id: PartitionId,
-        edit: impl FnOnce(&Broker, &mut Replica) -> Result<Epoch, Rejection>,
+        edit: impl FnOnce(&Broker, &mut Replica) -> Result<(), Rejection>,
     ) -> Result<(), Rejection> {
-        let (broker, PartitionId { topic, index }) = (sender.broker(self)?, id);
-        let topic = super::TopicRef::Id(topic).find(self)?;
-        let (name, node) = (&topic.name, sender.node);
-        let mut partition = topic.partition(index).cloned().ok_or_else(|| {
-            rejection!(UNKNOWN_TOPIC_OR_PARTITION, "topic {name} has no partition {index}")
-        })?;
-        let replica = partition.replicas.iter_mut().find(|replica| replica.node == node);
-        let replica = replica.ok_or_else(|| {
-            rejection!(REPLICA_NOT_AVAILABLE, "broker {node} has no replica of {name}-{index}")
-        })?;
-        let epoch = edit(broker, replica)?;
-        self.settle(id, partition, epoch);
-        Ok(())
+        self.edit_partition(id, |image, partition| {
+            let node = sender.node;
+            let missing = || {
+                rejection!(REPLICA_NOT_AVAILABLE, "broker {node} has no replica of the partition")
+            };
+            edit(sender.broker(image)?, partition.replica_mut(node).ok_or_else(missing)?)?;
+            Ok(Epoch::Keep)
+        })
     }
 }

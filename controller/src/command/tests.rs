@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use larch_protocol::{DirId, PartitionId, PartitionIndex, TopicId};
+use larch_protocol::{DirId, LeaderEpoch, Offset, PartitionId, PartitionIndex, TopicId};
 use larch_storage::files::{decode, encode};
 
 use super::topics::TopicChange;
 use super::*;
 use crate::store::format::{Change, Entry, EntryId, Payload, Position, Record, Snapshot};
 use crate::topic_config::Durability;
-use crate::{DirState, Listener, MoveId};
+use crate::{DirState, Listener, LogTip, MoveId};
 
 fn one_of_each() -> Vec<Command> {
     let (cluster, node) = (ClusterId([1; 16]), NodeId(2));
@@ -28,6 +28,7 @@ fn one_of_each() -> Vec<Command> {
         partitions: vec![vec![node]],
     };
     let configs = [("no.such.config".into(), "x".into())].into();
+    let tip = LogTip { epoch: Some(LeaderEpoch(1)), end: Offset(9) };
     vec![
         Command::FormCluster(FormCluster { cluster, format_version: 1 }),
         Command::RegisterBroker(RegisterBroker {
@@ -35,6 +36,7 @@ fn one_of_each() -> Vec<Command> {
             node,
             rack: Some("r".into()),
             listeners: vec![Listener { name: "n".into(), host: "h".into(), port: 9 }],
+            peer_address: Some("h:8".into()),
             formats: 1..=2,
             dirs: vec![report(a), report(b)],
         }),
@@ -63,7 +65,29 @@ fn one_of_each() -> Vec<Command> {
         Command::CommitMove(CommitMove { sender, partition, id: MoveId(8) }),
         Command::BeginMove(BeginMove { sender, partition, id: MoveId(9), target: a }),
         Command::CancelMove(CancelMove { sender, partition, id: MoveId(1) }),
-        Command::RaiseLeaderEpochs(RaiseLeaderEpochs { sender, partitions: vec![partition] }),
+        Command::UpdatePartitions(UpdatePartitions {
+            sender,
+            updates: vec![
+                (
+                    partition,
+                    LeaderEpoch(0),
+                    Update::InSync { seen: 4, lagging: vec![node], caught_up: vec![sender] },
+                ),
+                (partition, LeaderEpoch(0), Update::Reopened),
+                (partition, LeaderEpoch(1), Update::Doubt),
+                (partition, LeaderEpoch(2), Update::Wiped(b)),
+                (partition, LeaderEpoch(3), Update::Report { tip, waited_enough: true }),
+                (partition, LeaderEpoch(3), Update::Found),
+            ],
+        }),
+        Command::ElectLeaders(ElectLeaders {
+            partitions: [Election::Preferred, Election::Of(node), Election::Unclean(None)]
+                .map(|how| (partition, how))
+                .into(),
+        }),
+        Command::Reassign(Reassign {
+            partitions: vec![(partition, Some(vec![2])), (partition, None)],
+        }),
         Command::ConfirmDeleted(ConfirmDeleted { sender, topics: vec![id] }),
         Command::AllocateProducerIds(AllocateProducerIds { sender, count: 10 }),
         Command::ChangeTopicsAt(0, vec![create(TopicId([8; 16]), "v")]),
@@ -93,6 +117,6 @@ fn version_1_is_written_and_replayed_as_it_always_was() {
     assert_eq!(decode::<Snapshot>(&encode(&snapshot)).unwrap().0, snapshot);
     assert_eq!(
         [checksum(&encode(&record)), checksum(&encode(&snapshot))],
-        [3_153_462_612, 760_135_979]
+        [1_012_597_003, 3_623_989_266]
     );
 }

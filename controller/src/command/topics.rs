@@ -222,10 +222,14 @@ impl TopicChange {
             }
             Self::Configure { id, configs, min_insync_replicas } => {
                 let old = find(image, id)?;
-                image.put_topic(Topic { configs, min_insync_replicas, ..Topic::clone(&old) });
-                if min_insync_replicas != old.min_insync_replicas {
-                    for (id, partition) in old.partitions_with_ids() {
-                        image.settle(id, partition.clone(), Epoch::Raise);
+                let new = Arc::new(Topic { configs, min_insync_replicas, ..Topic::clone(&old) });
+                image.put_topic(new.clone());
+                for (id, partition) in old.partitions_with_ids() {
+                    if new.min_in_sync(partition) != old.min_in_sync(partition) {
+                        let mut partition = partition.clone();
+                        // Without a leader, the eligible are all that says who has the records.
+                        partition.eligible.retain(|_| partition.leader.is_none());
+                        image.settle(id, partition, Epoch::Raise);
                     }
                 }
                 find(image, id)

@@ -19,6 +19,10 @@ pub struct Broker {
     pub rack: Option<String>,
     /// Where clients reach it.
     pub listeners: Vec<Listener>,
+    /// Where its followers reach it, unless it has no cluster listener.
+    pub peer_address: Option<String>,
+    /// What an operator has set for it. Outlasts registration.
+    pub throttle: Throttle,
     /// The cluster format versions that it supports.
     pub formats: RangeInclusive<u16>,
     /// Its log directories. Those that it no longer lists come last.
@@ -31,6 +35,11 @@ impl Broker {
         self.listeners.iter().find(|listener| listener.name == name)
     }
 
+    /// Whether it has directories, and could create a replica in none of them.
+    pub fn has_only_offline_dirs(&self) -> bool {
+        !self.dirs.is_empty() && self.dirs.iter().all(LogDir::is_offline)
+    }
+
     /// The log directory with this id.
     pub fn dir(&self, id: DirId) -> Option<&LogDir> {
         self.dirs.iter().find(|dir| dir.id == id)
@@ -40,6 +49,15 @@ impl Broker {
     pub fn dir_at(&self, path: &str) -> Option<&LogDir> {
         self.dirs.iter().find(|dir| dir.path == path)
     }
+}
+
+/// Limits on the bytes a second with which new replicas are filled, below the broker's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Throttle {
+    /// Kafka's `leader.replication.throttled.rate`: what it sends.
+    pub leader: Option<u64>,
+    /// Kafka's `follower.replication.throttled.rate`: what it receives.
+    pub follower: Option<u64>,
 }
 
 /// An address that a broker advertises.

@@ -6,6 +6,7 @@
 //! These types are also the snapshot's format: a change to their fields needs a new version of it.
 
 mod broker;
+mod partition;
 mod topic;
 
 use std::borrow::Cow;
@@ -17,6 +18,7 @@ use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
 pub use broker::*;
+pub use partition::*;
 pub use topic::*;
 
 /// The cluster's metadata at one moment. The default is a cluster that has not been formed.
@@ -99,13 +101,26 @@ impl Image {
         self.deleted.values()
     }
 
-    /// Whether a replica's broker is fenced, or its directory is out of service. One that has yet
-    /// to be created has no directory to be.
+    /// Whether a replica is wiped, its broker fenced, or its directory out of service. One that
+    /// has yet to be created could go to any directory.
     pub fn is_offline(&self, replica: &Replica) -> bool {
-        self.broker(replica.node).is_none_or(|broker| {
-            broker.fenced
-                || replica.dir.is_some_and(|dir| broker.dir(dir).is_none_or(LogDir::is_offline))
-        })
+        let out_of_service = |broker: &Arc<Broker>| match replica.dir {
+            _ if broker.fenced => true,
+            Some(dir) => broker.dir(dir).is_none_or(LogDir::is_offline),
+            None => broker.has_only_offline_dirs(),
+        };
+        replica.wiped || self.broker(replica.node).is_none_or(out_of_service)
+    }
+
+    /// Whether a replica's directory takes no records.
+    pub fn is_full(&self, replica: &Replica) -> bool {
+        let dir = self.broker(replica.node).zip(replica.dir).and_then(|(it, dir)| it.dir(dir));
+        dir.is_some_and(|dir| dir.state == DirState::Full)
+    }
+
+    /// Whether no broker has changed between two images.
+    pub fn has_same_brokers(&self, other: &Image) -> bool {
+        Arc::ptr_eq(&self.brokers, &other.brokers)
     }
 
     pub(crate) fn topic_colliding_with(&self, name: &str) -> Option<&Arc<Topic>> {

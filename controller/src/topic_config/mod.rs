@@ -96,7 +96,7 @@ impl TopicDefaults {
     ) -> u32 {
         let chosen =
             self.chosen(MIN_INSYNC_REPLICAS, configs).and_then(|it| u32::from_str(it).ok());
-        chosen.unwrap_or(default_min_insync(replicas)).min(replicas as u32)
+        chosen.unwrap_or(default_min_insync(replicas))
     }
 }
 

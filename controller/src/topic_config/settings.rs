@@ -32,8 +32,6 @@ pub struct TopicSettings {
     pub codec: Option<Codec>,
     /// That codec's level; `None` is its default.
     pub codec_level: Option<i32>,
-    /// `min.insync.replicas`, capped at the replica count.
-    pub min_insync_replicas: u32,
     /// `larch.durability`.
     pub durability: Durability,
 }
@@ -68,7 +66,6 @@ impl TopicSettings {
                 Some(Codec::Zstd) => level("compression.zstd.level"),
                 _ => None,
             },
-            min_insync_replicas: topic.min_insync_replicas,
             durability: topic.durability,
         }
     }

@@ -110,6 +110,10 @@ fn a_topic_outranks_the_broker_which_outranks_the_catalogue() {
     assert_eq!(sources("larch.durability"), [("larch.durability", 5)]);
 }
 
+fn minimum(topic: &Topic) -> usize {
+    topic.min_in_sync(&topic.partitions[0])
+}
+
 #[test]
 fn durability_and_the_minimum_outlast_the_defaults_that_they_came_from() {
     let (plain, then) = (TopicDefaults::default(), [("min.insync.replicas", "5")]);
@@ -117,7 +121,7 @@ fn durability_and_the_minimum_outlast_the_defaults_that_they_came_from() {
     let (mut cluster, _) = created(3, &[], &then);
     let topic = cluster.edit("retention.ms", ConfigOp::Set, "1").unwrap();
     let settings = TopicSettings::resolve(&topic, &plain);
-    assert_eq!((settings.durability, settings.min_insync_replicas), (Durability::PageCache, 3));
+    assert_eq!((settings.durability, minimum(&topic)), (Durability::PageCache, 3));
     let durability = |defaults| {
         let found = describe(&topic, defaults).into_iter().find(|it| it.read_only).unwrap();
         (found.value, found.source)
@@ -135,7 +139,7 @@ fn a_new_minimum_raises_the_leader_epoch() {
     let (mut cluster, _) = created(3, &[], &TopicDefaults::default());
     let mut edit = |op, value| {
         let topic = cluster.edit("min.insync.replicas", op, value).unwrap();
-        (topic.min_insync_replicas, topic.partitions[0].leader_epoch.0)
+        (minimum(&topic), topic.partitions[0].leader_epoch.0)
     };
     assert_eq!(edit(ConfigOp::Set, "2"), (2, 0));
     assert_eq!(edit(ConfigOp::Set, "9"), (3, 1));

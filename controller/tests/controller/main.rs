@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use larch_controller::topic_config::TopicDefaults;
 use larch_controller::*;
-use larch_protocol::{ClusterId, DirId, ErrorCode, NodeId, PartitionId, PartitionIndex, TopicId};
+use larch_protocol::{
+    ClusterId, DirId, ErrorCode, LeaderEpoch, NodeId, PartitionId, PartitionIndex, TopicId,
+};
 
 const CLUSTER: ClusterId = ClusterId([7; 16]);
 
@@ -39,6 +41,7 @@ fn registration(node: u32, dirs: &[u8]) -> RegisterBroker {
         node: NodeId(node),
         rack: None,
         listeners: vec![Listener { name: "plain".into(), host: "localhost".into(), port: 9092 }],
+        peer_address: None,
         formats: 1..=FORMAT_VERSION,
         dirs: dirs.iter().copied().map(report).collect(),
     }

@@ -51,7 +51,8 @@ fn registering_again_raises_the_epochs_and_fences_the_old_process() {
     let new = cluster.apply(registration(1, &[10])).unwrap();
     assert_eq!(cluster.lead(id), (Some(1), 1));
 
-    let raise = |sender| RaiseLeaderEpochs { sender, partitions: vec![id] };
+    let updates = || vec![(id, LeaderEpoch(1), Update::Reopened)];
+    let raise = |sender| UpdatePartitions { sender, updates: updates() };
     assert_eq!(code(&cluster.apply(raise(old))), ErrorCode::STALE_BROKER_EPOCH);
     let stranger = Sender { node: NodeId(9), ..new };
     assert_eq!(code(&cluster.apply(raise(stranger))), ErrorCode::BROKER_ID_NOT_REGISTERED);
@@ -114,7 +115,7 @@ fn a_replica_that_left_the_in_sync_set_does_not_lead() {
     cluster.set_state(20, offline());
     cluster.set_state(10, DirState::Online);
     assert_eq!(cluster.lead(id), (None, 2));
-    assert_eq!(cluster.image.partition(id).unwrap().isr, [NodeId(2)]);
+    assert_eq!(cluster.image.partition(id).unwrap().eligible, [NodeId(2)]);
 }
 
 #[test]
@@ -264,8 +265,9 @@ fn a_full_cluster_refuses_more_and_shares_what_a_change_leaves_alone() {
     assert_eq!(code(&cluster.create(topic("more", 1, 1))), ErrorCode::POLICY_VIOLATION);
 
     let before = cluster.image.clone();
-    let partitions = vec![first_partition(before.topic_named("t3").unwrap())];
-    cluster.apply(RaiseLeaderEpochs { sender: cluster.brokers[0], partitions }).unwrap();
+    let partitions =
+        vec![(first_partition(before.topic_named("t3").unwrap()), Election::Of(NodeId(1)))];
+    cluster.apply(ElectLeaders { partitions }).unwrap();
     cluster.set_state(10, offline());
     let changed =
         cluster.image.topics().filter(|it| !Arc::ptr_eq(it, before.topic(it.id).unwrap()));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use larch_controller::{DeleteTopics, RaiseLeaderEpochs, TopicRef};
+use larch_controller::{DeleteTopics, ElectLeaders, Election, TopicRef};
 use larch_storage::Op;
 use larch_storage::workers::Lane;
 use nix::libc::{EIO, ENOMEM};
@@ -146,7 +146,7 @@ fn an_epoch_after_a_move_is_saved_in_the_new_directory_and_the_old_path_is_left_
     let (saved, epoch) = (epochs(&rig), rig.leader().unwrap().epoch());
 
     rig.until("all are answered", |rig| rig.unanswered() == 0);
-    rig.propose(RaiseLeaderEpochs { sender: rig.broker().sender, partitions: vec![ID] });
+    rig.propose(ElectLeaders { partitions: vec![(ID, Election::Of(rig.broker().node()))] });
     rig.until("it leads anew", |rig| rig.leader().is_some_and(|it| it.epoch() > epoch));
     rig.until("the epochs are saved", |rig| epochs(rig) != saved);
     assert_eq!((rig.assert_whole(), touched.sprung()), (target, None));
