@@ -1,7 +1,7 @@
 //! The handle on a cluster: its brokers' addresses, and the connections that look-ups share.
 //!
-//! Invariant: no one broker can hold up a look-up, and none is asked every time, so a hung or
-//! cut-off broker cannot hide a new leader. Records never travel on these connections.
+//! Invariant: no one broker can hold up a look-up, and the one that answered the last is asked last,
+//! so a hung or cut-off broker cannot hide a new leader. Records never travel on these connections.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::config::split_address;
-use crate::metadata::{Metadata, check_name};
+use crate::metadata::{Metadata, Newest, check_name};
 use crate::retry::retry;
 use crate::{
     Admin, ClientConfig, Connection, Consumer, ConsumerConfig, Error, Producer, ProducerConfig,
@@ -36,6 +36,9 @@ struct Inner {
     label: String,
     addresses: Mutex<HashMap<NodeId, String>>,
     connections: Mutex<HashMap<String, Connection>>,
+    newest: Mutex<Newest>,
+    /// The address that answered the last look-up.
+    answered: Mutex<String>,
 }
 
 impl Client {
@@ -46,8 +49,9 @@ impl Client {
         }
         config.brokers.iter().try_for_each(|address| split_address(address).map(drop))?;
         let (label, limit) = (config.brokers.join(", "), config.connect_timeout);
-        let (addresses, connections) = Default::default();
-        let client = Client(Arc::new(Inner { config, label, addresses, connections }));
+        let (addresses, connections, newest, answered) = Default::default();
+        let inner = Inner { config, label, addresses, connections, newest, answered };
+        let client = Client(Arc::new(inner));
         retry(limit, client.label(), || client.metadata(Some(&[]), false)).await?;
         Ok(client)
     }
@@ -123,7 +127,12 @@ impl Client {
         create: bool,
     ) -> Result<Metadata> {
         let (from, reply) = self.ask_any(&metadata_request(topics, create)).await?;
-        let metadata = Metadata::from_wire(&from, reply);
+        let mut metadata = Metadata::from_wire(&from, reply);
+        if topics.is_some() {
+            let mut newest = self.0.newest.lock();
+            metadata.topics.iter_mut().flat_map(|(_, it)| it).for_each(|it| newest.merge(it));
+        }
+        *self.0.answered.lock() = from;
         let listed = metadata.cluster.brokers.iter().map(|b| (b.id, b.address.clone()));
         self.0.addresses.lock().extend(listed);
         Ok(metadata)
@@ -160,6 +169,8 @@ impl Client {
         all.sort();
         all.dedup();
         fastrand::shuffle(&mut all);
+        let answered = self.0.answered.lock();
+        all.sort_by_key(|address| *address == *answered);
         all
     }
 

@@ -88,6 +88,14 @@ pub enum Error {
         offset: Offset,
         log: Option<Range<Offset>>,
     },
+    /// The log was cut at `at`, below the consumer's `position`, as after an unclean election.
+    /// The records between the two are gone, and others may have taken their offsets.
+    #[error(
+        "{topic}:{partition} was truncated at offset {at}, below this consumer's position \
+         {position}; the records between them are lost and their offsets are reused, \
+         so read on from offset {at} (-p {partition} -o {at})"
+    )]
+    Truncated { topic: String, partition: PartitionIndex, position: Offset, at: Offset },
     /// The records at `offset` cannot be read.
     #[error(
         "{address} cannot give {topic}:{partition} at offset {offset}: {cause}; \

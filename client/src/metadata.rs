@@ -1,11 +1,16 @@
 //! The cluster as one Metadata reply shows it. Nothing here keeps the reply's frame alive.
 
+use std::collections::HashMap;
+
 use larch_protocol::wire::MetadataResponse;
 use larch_protocol::wire::metadata_response::{MetadataResponseBroker, MetadataResponseTopic};
 use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, PartitionIndex, TopicId, topic_name};
 
 use crate::error::{check, left_out};
 use crate::{Error, Result};
+
+/// Forgetting costs at most a request to an old leader, which refuses it.
+const TOPICS_REMEMBERED_MAX: usize = 10_000;
 
 /// The live brokers of a cluster.
 #[derive(Clone, Debug)]
@@ -111,6 +116,32 @@ impl Metadata {
     pub fn topic(&self, name: &str) -> Result<Topic> {
         let found = self.topics.iter().find(|(listed, _)| listed == name);
         found.ok_or_else(|| left_out(&self.from, format_args!("topic {name:?}")))?.1.clone()
+    }
+}
+
+/// The newest that any broker has said of each topic that was asked about by name.
+#[derive(Debug, Default)]
+pub(crate) struct Newest(HashMap<String, Topic>);
+
+impl Newest {
+    /// Puts the newer of two views of each partition into `topic`, and remembers the result. A broker
+    /// that is cut off from its cluster goes on naming old leaders.
+    pub fn merge(&mut self, topic: &mut Topic) {
+        // A topic that is created again starts its epochs again, and only its id tells.
+        let same = |known: &&Topic| known.id.is_some() && known.id == topic.id;
+        if let Some(known) = self.0.get(&topic.name).filter(same) {
+            for (told, known) in topic.partitions.iter_mut().zip(&known.partitions) {
+                if told.leader_epoch.is_some() && told.leader_epoch < known.leader_epoch {
+                    told.clone_from(known);
+                }
+            }
+            let unheard_of = known.partitions.iter().skip(topic.partitions.len());
+            topic.partitions.extend(unheard_of.cloned());
+        }
+        if self.0.len() >= TOPICS_REMEMBERED_MAX {
+            self.0.clear();
+        }
+        self.0.insert(topic.name.clone(), topic.clone());
     }
 }
 

@@ -7,10 +7,14 @@ use futures_util::future::join_all;
 use larch_protocol::wire::ListOffsetsRequest;
 use larch_protocol::wire::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use larch_protocol::{LeaderEpoch, NodeId, Offset, PartitionIndex, message};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::error::{check, left_out};
-use crate::{Client, Partition, Result, Topic};
+use crate::retry::look_up_pause;
+use crate::{Client, Error, Partition, Result, Topic};
+
+/// A leader that is silent this long may have hung and been replaced.
+const STALL: Duration = Duration::from_millis(500);
 
 /// Which records of transactions a reader sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,14 +50,32 @@ impl Client {
         partitions: &[PartitionIndex],
         query: OffsetQuery,
     ) -> Result<Vec<Option<Offset>>> {
-        // A leader that hangs must leave time to find its successor.
         let patience = self.config().timeout / 3;
         self.retry(|| async {
             let topic = self.topic_once(topic).await?;
-            let answers = self.offsets_once(&topic, partitions, query, patience).await;
+            let answers = tokio::select! {
+                answers = self.offsets_once(&topic, partitions, query, patience) => answers,
+                silence = self.leader_replaced(&topic, partitions) => return Err(silence),
+            };
             partitions.iter().map(|index| answers[index].clone()).collect()
         })
         .await
+    }
+
+    /// Ends once one of `partitions` has another leader than in `old`, with the old one's silence.
+    async fn leader_replaced(&self, old: &Topic, partitions: &[PartitionIndex]) -> Error {
+        let began = Instant::now();
+        sleep(STALL).await;
+        loop {
+            if let Ok(new) = self.topic_once(&old.name).await {
+                let mut leaders =
+                    partitions.iter().map(|&it| (old.leader(it).ok(), new.leader(it).ok()));
+                if let Some((replaced, _)) = leaders.find(|(old, new)| old != new) {
+                    return self.silence(replaced);
+                }
+            }
+            sleep(look_up_pause(began.elapsed())).await;
+        }
     }
 
     /// Asks each leader once, and waits `patience` for it.

@@ -12,6 +12,12 @@ pub(crate) fn backoff(failures: u32) -> Duration {
     Duration::from_millis(fastrand::u64(ms / 2..=ms))
 }
 
+/// The pause between look-ups while a leader has been missed for `waited`. It adds about a fiftieth
+/// to a failover, and spares the brokers during a long outage.
+pub(crate) fn look_up_pause(waited: Duration) -> Duration {
+    (waited / 50).clamp(Duration::from_millis(100), Duration::from_secs(1))
+}
+
 /// A duration as the protocol's milliseconds.
 pub(crate) fn wire_ms(duration: Duration) -> i32 {
     duration.as_millis().try_into().unwrap_or(i32::MAX)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use larch_protocol::batch::{Batch, BatchError, batches};
-use larch_protocol::{Offset, PartitionIndex, ProducerId};
+use larch_protocol::{LeaderEpoch, Offset, PartitionIndex, ProducerId};
 
 /// The key of an abort marker ends in this type, after a version.
 const ABORT: [u8; 2] = [0, 0];
@@ -68,6 +68,12 @@ impl Chunk {
     /// Where the next fetch starts: after the last whole batch, if there is one.
     pub fn end(&self) -> Option<Offset> {
         batches(&self.bytes).map_while(Result::ok).map(|batch| batch.header.end_offset()).max()
+    }
+
+    /// The leader epoch and base offset of each whole batch that has an epoch.
+    pub fn epochs(&self) -> impl Iterator<Item = (LeaderEpoch, Offset)> {
+        let headers = batches(&self.bytes).map_while(Result::ok).map(|batch| batch.header);
+        headers.filter_map(|header| Some((header.leader_epoch?, header.base_offset)))
     }
 
     /// Adds the next batch's records to `out`, all or none. Returns whether there was a batch.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::lineage::Lineage;
 use crate::retry::backoff;
 use crate::{Error, LeaderEpoch, NodeId, Offset, TopicId};
 
@@ -13,8 +14,9 @@ pub(super) struct Cursor {
     pub topic_id: Option<TopicId>,
     pub leader: Option<NodeId>,
     pub leader_epoch: Option<LeaderEpoch>,
-    /// The fetch that is under way. The reply to any other is out of date.
-    pub fetch: Option<u64>,
+    pub lineage: Lineage,
+    /// The request that is under way. The reply to any other is out of date.
+    pub request: Option<u64>,
     /// The time spent waiting since the last good answer. A slow caller adds nothing to it.
     pub waited: Duration,
     /// The last error since the last good answer.
@@ -32,7 +34,8 @@ impl Cursor {
             topic_id,
             leader: None,
             leader_epoch: None,
-            fetch: None,
+            lineage: Lineage::default(),
+            request: None,
             waited: Duration::ZERO,
             trouble: None,
             missing: 0,
@@ -41,9 +44,10 @@ impl Cursor {
         }
     }
 
-    /// The broker to fetch from, if a fetch is due.
+    /// The broker to ask, if a request is due.
     pub fn due(&self, now: Instant) -> Option<NodeId> {
-        self.leader.filter(|_| self.fetch.is_none() && self.pause_until.is_none_or(|at| at <= now))
+        self.leader
+            .filter(|_| self.request.is_none() && self.pause_until.is_none_or(|at| at <= now))
     }
 
     pub fn on_answer(&mut self) {
@@ -51,6 +55,7 @@ impl Cursor {
     }
 
     pub fn on_trouble(&mut self, now: Instant, error: Error) {
+        tracing::debug!("{error}");
         self.pause_until = Some(now + backoff(self.failures));
         self.failures += 1;
         self.trouble = Some(error);
@@ -61,9 +66,12 @@ impl Cursor {
         if epoch < self.leader_epoch && epoch.is_some() {
             return;
         }
-        if leader != self.leader {
+        if (leader, epoch) != (self.leader, self.leader_epoch) {
             // The old leader may have hung, so its reply is not waited for.
-            (self.fetch, self.pause_until) = (None, None);
+            (self.request, self.pause_until, self.failures) = (None, None, 0);
+        }
+        if epoch > self.leader_epoch {
+            self.lineage.on_new_leader(epoch);
         }
         (self.leader, self.leader_epoch) = (leader, epoch);
     }

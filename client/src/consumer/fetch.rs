@@ -1,9 +1,6 @@
-//! Starting fetches and reading their replies.
-//!
-//! Invariant: a broker has at most one fetch under way, and a reply counts only for the
-//! partitions that still wait for that very fetch.
+//! Fetch requests, and what their replies mean for each partition.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,61 +11,26 @@ use larch_protocol::wire::{FetchRequest, FetchResponse};
 use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId, message};
 
 use super::chunk::Chunk;
+use super::exchange::Answered;
 use super::{Consumer, Event, Key};
 use crate::error::{check, left_out};
 use crate::retry::wire_ms;
-use crate::{Connection, Error, Isolation, Result};
-
-pub(super) struct Fetched {
-    node: NodeId,
-    id: u64,
-    keys: Vec<Key>,
-    reply: Result<(Connection, FetchResponse)>,
-}
+use crate::{Error, Isolation, Result};
 
 impl Consumer {
-    pub(super) fn start_fetches(&mut self, now: Instant) {
-        let mut due = BTreeMap::<NodeId, Vec<Key>>::new();
-        for (key, cursor) in &self.cursors {
-            if let Some(leader) = cursor.due(now).filter(|leader| !self.busy.contains(leader)) {
-                due.entry(leader).or_default().push(key.clone());
-            }
-        }
-        for (node, mut keys) in due {
-            self.fetches += 1;
-            let id = self.fetches;
-            // A broker fills its reply from the front, so a fixed order would starve the rest.
-            let first = fastrand::usize(..keys.len());
-            keys.rotate_left(first);
-            let request = self.request(id, &keys);
-            let open = self.connections.remove(&node).filter(|open| !open.is_closed());
-            let client = self.client.clone();
-            let patience = client.config().request_timeout.saturating_add(self.config.wait_max);
-            self.busy.insert(node);
-            self.jobs.spawn(async move {
-                let fetching = async {
-                    let connection = match open {
-                        Some(connection) => connection,
-                        None => {
-                            let config = client.config().clone().request_timeout(patience);
-                            client.dedicated(node, &config).await?
-                        }
-                    };
-                    let reply = connection.send(&request).await?;
-                    check(connection.address(), "a fetch", reply.error_code, None)?;
-                    Ok((connection, reply))
-                };
-                Event::Fetched(Fetched { node, id, keys, reply: fetching.await })
-            });
-        }
+    pub(super) fn fetch(&mut self, node: NodeId, mut keys: Vec<Key>) {
+        // A broker fills its reply from the front, so a fixed order would starve the rest.
+        let first = fastrand::usize(..keys.len());
+        keys.rotate_left(first);
+        let request = self.request(&keys);
+        self.ask(node, keys, request, Event::Fetched);
     }
 
-    fn request(&mut self, id: u64, keys: &[Key]) -> FetchRequest {
+    fn request(&self, keys: &[Key]) -> FetchRequest {
         let wire_bytes = |bytes: u32| i32::try_from(bytes).unwrap_or(i32::MAX);
         let mut topics: Vec<FetchTopic> = Vec::new();
         for key @ (name, index) in keys {
-            let cursor = self.cursors.get_mut(key).expect("the key was just listed");
-            cursor.fetch = Some(id);
+            let cursor = &self.cursors[key];
             let partition = message!(FetchPartition {
                 partition: index.to_wire(),
                 current_leader_epoch: LeaderEpoch::option_to_wire(cursor.leader_epoch),
@@ -95,24 +57,20 @@ impl Consumer {
         })
     }
 
-    pub(super) fn on_fetched(&mut self, now: Instant, Fetched { node, id, keys, reply }: Fetched) {
-        self.busy.remove(&node);
+    pub(super) fn on_fetched(&mut self, now: Instant, answered: Answered<FetchResponse>) {
+        let (keys, reply) = self.accept(answered);
         let mut listed = HashMap::new();
-        let from = reply.map(|(connection, reply)| {
+        let from = reply.and_then(|(from, reply)| {
+            check(&from, "a fetch", reply.error_code, None)?;
             for topic in reply.responses {
                 let name: Arc<str> = topic.topic.as_str().into();
                 let keyed = |data: PartitionData| ((name.clone(), data.partition_index), data);
                 listed.extend(topic.partitions.into_iter().map(keyed));
             }
-            let from: Arc<str> = connection.address().into();
-            self.connections.insert(node, connection);
-            from
+            Ok(from)
         });
         for key in keys {
-            let Some(cursor) = self.cursors.get_mut(&key).filter(|c| c.fetch == Some(id)) else {
-                continue;
-            };
-            cursor.fetch = None;
+            let cursor = self.cursors.get_mut(&key).expect("it waited for this reply");
             let data = listed.remove(&(key.0.clone(), key.1.to_wire()));
             let committed = self.config.isolation == Isolation::ReadCommitted;
             match from
@@ -120,6 +78,7 @@ impl Consumer {
                 .and_then(|from| read(&key, from, cursor.wanted.clone(), data, committed))
             {
                 Ok(chunk) => {
+                    cursor.lineage.on_fetched(chunk.epochs());
                     match chunk.end().filter(|&end| end > cursor.wanted.start) {
                         Some(end) => {
                             cursor.on_answer();
@@ -138,10 +97,12 @@ impl Consumer {
                     }
                     self.chunks.push_back(Ok(chunk));
                 }
-                Err(error) if error.is_retriable() => {
-                    tracing::debug!("{error}");
+                // The log may have been cut or replaced, which a look-up and a validation tell.
+                Err(error @ Error::OffsetOutOfRange { .. }) if cursor.lineage.doubt() => {
                     cursor.on_trouble(now, error);
+                    cursor.leader = None;
                 }
+                Err(error) if error.is_retriable() => cursor.on_trouble(now, error),
                 Err(error) => self.fail(key, error),
             }
         }

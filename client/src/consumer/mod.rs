@@ -8,30 +8,36 @@ mod assign;
 mod chunk;
 mod config;
 mod cursor;
+mod exchange;
 mod fetch;
+mod lineage;
+mod validate;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use larch_protocol::ErrorCode;
+use larch_protocol::wire::{FetchResponse, OffsetForLeaderEpochResponse};
 use tokio::task::JoinSet;
 
 use self::chunk::Chunk;
 pub use self::chunk::ConsumedRecord;
 pub use self::config::{ConsumerConfig, Start};
 use self::cursor::Cursor;
+use self::exchange::{Answered, Pending};
 use crate::client::missing_is_final;
 use crate::metadata::Metadata;
+use crate::retry::look_up_pause;
 use crate::{Client, Connection, Error, NodeId, Offset, PartitionIndex, Result, Topic};
 
 /// How often pauses and timeouts are looked at while `next` waits.
 const TICK: Duration = Duration::from_millis(100);
-/// When a consumer without trouble looks for new partitions and leaders.
-const REFRESH_AGE: Duration = Duration::from_secs(5);
-const REFRESH_PAUSE: Duration = Duration::from_millis(200);
+/// When a consumer without trouble looks for new partitions and leaders. A leader that is cut off
+/// from its cluster looks merely idle, so only a look-up finds its successor.
+const REFRESH_AGE: Duration = Duration::from_secs(1);
 /// A broker can lag behind a topic's creation, so one miss does not prove a deletion.
-const MISSES_MAX: u32 = 5;
+const MISSES_MAX: u32 = 8;
 /// How long trouble lasts before it is logged as a warning.
 const WARN_AFTER: Duration = Duration::from_secs(3);
 
@@ -50,15 +56,17 @@ pub struct Consumer {
     records: VecDeque<ConsumedRecord>,
     jobs: JoinSet<Event>,
     connections: HashMap<NodeId, Connection>,
-    busy: HashSet<NodeId>,
-    fetches: u64,
+    pending: HashMap<NodeId, Pending>,
+    requests: u64,
     /// When the last look-up ended, or `None` during one.
     refreshed: Option<Instant>,
     warned: bool,
 }
 
 enum Event {
-    Fetched(fetch::Fetched),
+    Fetched(Answered<FetchResponse>),
+    Validated(Answered<OffsetForLeaderEpochResponse>),
+    Abandoned,
     Metadata(Result<Metadata>),
 }
 
@@ -73,8 +81,8 @@ impl Consumer {
             records: VecDeque::new(),
             jobs: JoinSet::new(),
             connections: HashMap::new(),
-            busy: HashSet::new(),
-            fetches: 0,
+            pending: HashMap::new(),
+            requests: 0,
             refreshed: Some(Instant::now()),
             warned: false,
         }
@@ -130,7 +138,7 @@ impl Consumer {
         let began = Instant::now();
         self.check_outages()?;
         self.refresh(began);
-        self.start_fetches(began);
+        self.start_requests(began);
         let event = tokio::select! {
             biased;
             Some(joined) = self.jobs.join_next() => Some(joined.map_err(|_| Error::Closed)?),
@@ -140,11 +148,12 @@ impl Consumer {
         self.cursors.values_mut().for_each(|cursor| cursor.waited += now - began);
         match event {
             Some(Event::Fetched(fetched)) => self.on_fetched(now, fetched),
+            Some(Event::Validated(validated)) => self.on_validated(now, validated),
             Some(Event::Metadata(metadata)) => self.on_metadata(now, metadata),
-            None => {}
+            Some(Event::Abandoned) | None => {}
         }
         // The next reply travels while the caller reads this one.
-        self.start_fetches(now);
+        self.start_requests(now);
         Ok(())
     }
 
@@ -168,8 +177,10 @@ impl Consumer {
 
     fn refresh(&mut self, now: Instant) {
         let overdue = self.config.wait_max.saturating_add(Duration::from_secs(1));
-        let doubtful = |c: &Cursor| c.trouble.is_some() || c.leader.is_none() || c.waited > overdue;
-        let due = if self.cursors.values().any(doubtful) { REFRESH_PAUSE } else { REFRESH_AGE };
+        let doubtful =
+            |c: &&Cursor| c.trouble.is_some() || c.leader.is_none() || c.waited > overdue;
+        let freshest = self.cursors.values().filter(doubtful).map(|cursor| cursor.waited).min();
+        let due = freshest.map_or(REFRESH_AGE, look_up_pause);
         if self.refreshed.take_if(|at| now.duration_since(*at) >= due).is_some() {
             let names: BTreeSet<_> = self.cursors.keys().map(|(name, _)| &**name).collect();
             let names: Vec<_> = names.into_iter().map(str::to_owned).collect();
@@ -195,6 +206,7 @@ impl Consumer {
                 }),
             }
         }
+        self.abandon_requests();
     }
 
     fn learn(&mut self, topic: &Topic) {

@@ -18,15 +18,13 @@ use super::request::{self, Reply};
 use super::sequencer::{Identity, Sequencer};
 use super::{Acks, Shared};
 use crate::metadata::Metadata;
-use crate::retry::{backoff, wire_ms};
+use crate::retry::{backoff, look_up_pause, wire_ms};
 use crate::{Connection, Error, LeaderEpoch, NodeId, Result, Topic, TopicId};
 
 /// A request takes no more batches once it is this large.
 const REQUEST_BYTES: usize = 1 << 20;
 /// How often pauses and timeouts are looked at while batches wait.
 const TICK: Duration = Duration::from_millis(20);
-/// The least time between two look-ups of the leaders.
-const REFRESH_PAUSE: Duration = Duration::from_millis(100);
 /// When a busy producer looks for new partitions.
 const REFRESH_AGE: Duration = Duration::from_secs(30);
 /// A batch this old hints at a leader that has hung and been replaced.
@@ -40,7 +38,7 @@ pub(super) struct Driver {
     jobs: FuturesUnordered<BoxFuture<'static, Event>>,
     /// Every batch with a lower serial has its result.
     settled: watch::Sender<u64>,
-    refreshed: Instant,
+    refreshed: Option<Instant>,
     /// Whether an error has cast doubt on the leaders.
     doubt: bool,
     refreshing: bool,
@@ -55,6 +53,8 @@ struct Route {
     known_at: (Option<TopicId>, Option<LeaderEpoch>),
     /// Where the requests in flight went.
     sent_to: Option<NodeId>,
+    /// When a new leader epoch was learnt, if requests were in flight and none has ended since.
+    superseded: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl Driver {
             links: HashMap::new(),
             jobs: FuturesUnordered::new(),
             settled,
-            refreshed: Instant::now().checked_sub(REFRESH_PAUSE).unwrap_or_else(Instant::now),
+            refreshed: None,
             doubt: false,
             refreshing: false,
             renewing: false,
@@ -125,11 +125,11 @@ impl Driver {
         let oldest = || self.routes.values().filter_map(|route| route.sequencer.oldest());
         unsettled = oldest().map(|batch| batch.serial).fold(unsettled, u64::min);
         self.settled.send_if_modified(|settled| std::mem::replace(settled, unsettled) != unsettled);
-        let Some(waited) = oldest().map(|batch| now.duration_since(batch.opened)).max() else {
+        if oldest().next().is_none() {
             return (!ended).then_some(pause);
-        };
+        }
         pause = pause.min(TICK);
-        self.refresh(now, waited);
+        self.refresh(now);
         self.renew_identity();
         for (leader, keys) in self.waiting_by_leader() {
             if let Some(connection) = self.connection(leader) {
@@ -241,14 +241,11 @@ impl Driver {
         }
     }
 
-    fn refresh(&mut self, now: Instant, longest_wait: Duration) {
-        let lost = |route: &Route| route.leader.is_none() && route.sequencer.oldest().is_some();
-        let due = match () {
-            () if self.doubt || self.routes.values().any(lost) => REFRESH_PAUSE,
-            () if longest_wait >= STALL => STALL,
-            () => REFRESH_AGE,
-        };
-        if self.refreshing || now.duration_since(self.refreshed) < due {
+    fn refresh(&mut self, now: Instant) {
+        let missed = self.routes.values().filter_map(|route| route.leader_missed_for(now)).min();
+        let missed = if self.doubt { Some(missed.unwrap_or_default()) } else { missed };
+        let due = missed.map_or(REFRESH_AGE, look_up_pause);
+        if self.refreshing || self.refreshed.is_some_and(|at| now.duration_since(at) < due) {
             return;
         }
         (self.refreshing, self.doubt) = (true, false);
@@ -281,6 +278,7 @@ impl Driver {
                         self.doubt |= error.is_retriable();
                     }
                     let route = self.routes.get_mut(&key).expect("routes are never removed");
+                    route.superseded = None;
                     route.sequencer.on_reply(now, ticket, reply);
                 }
             }
@@ -296,7 +294,7 @@ impl Driver {
                 }
             }
             Event::Metadata(metadata) => {
-                (self.refreshing, self.refreshed) = (false, now);
+                (self.refreshing, self.refreshed) = (false, Some(now));
                 match metadata {
                     Ok(metadata) => metadata.topics.iter().for_each(|(name, topic)| match topic {
                         Ok(topic) => self.learn(now, topic),
@@ -336,16 +334,15 @@ impl Driver {
             if route.known_at.0 == topic.id && partition.leader_epoch < route.known_at.1 {
                 continue;
             }
+            if route.known_at != (topic.id, partition.leader_epoch) {
+                route.sequencer.on_new_leader();
+                route.superseded = (route.sequencer.in_flight() > 0).then_some(now);
+            }
             (route.leader, route.known_at) = (partition.leader, (topic.id, partition.leader_epoch));
             if let Err(error) = topic.leader(partition.index) {
                 route.sequencer.on_blocked(&error);
             }
-            let waited = route.sequencer.oldest().map(|batch| now.duration_since(batch.opened));
-            let replaced = route.sent_to.filter(|&old| route.leader.is_some_and(|new| new != old));
-            if let Some(link) = replaced.and_then(|old| self.links.get(&old))
-                && route.sequencer.in_flight() > 0
-                && waited >= Some(STALL)
-            {
+            if let Some(link) = route.dead_end(now).and_then(|old| self.links.get(&old)) {
                 link.connection.iter().for_each(Connection::close);
             }
         }
@@ -359,6 +356,26 @@ impl Route {
             leader: None,
             known_at: (None, None),
             sent_to: None,
+            superseded: None,
         }
+    }
+
+    fn waited(&self, now: Instant) -> Option<Duration> {
+        self.sequencer.oldest().map(|batch| now.duration_since(batch.opened))
+    }
+
+    /// How long the oldest batch has waited, if another leader may be what it needs.
+    fn leader_missed_for(&self, now: Instant) -> Option<Duration> {
+        let troubled = self.leader.is_none() || self.sequencer.trouble.is_some();
+        self.waited(now).filter(|&waited| troubled || waited >= STALL)
+    }
+
+    /// The broker whose replies are no longer worth waiting for: another leads, or it leads anew and
+    /// stays silent, as on a connection from before its machine went down.
+    fn dead_end(&self, now: Instant) -> Option<NodeId> {
+        let stalled = self.sequencer.in_flight() > 0 && self.waited(now) >= Some(STALL);
+        let replaced = self.leader.is_some() && self.leader != self.sent_to;
+        let silent = self.superseded.is_some_and(|at| now.duration_since(at) >= STALL);
+        self.sent_to.filter(|_| stalled && (replaced || silent))
     }
 }

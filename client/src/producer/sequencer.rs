@@ -157,6 +157,11 @@ impl Sequencer {
         }
     }
 
+    /// Ends the pause that the old leader's failures have earned.
+    pub fn on_new_leader(&mut self) {
+        (self.failures, self.pause_until) = (0, None);
+    }
+
     /// Hears of an error that came before any send. One that no retry cures ends every batch.
     pub fn on_blocked(&mut self, error: &Error) {
         self.trouble = self.oldest().map(|_| error.clone());

@@ -16,12 +16,16 @@ use larch_protocol::wire::list_offsets_response::{
 use larch_protocol::wire::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
+use larch_protocol::wire::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
 use larch_protocol::wire::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use larch_protocol::wire::{
     FetchRequest, FetchResponse, InitProducerIdResponse, ListOffsetsRequest, ListOffsetsResponse,
-    MetadataResponse, ProduceRequest, ProduceResponse,
+    MetadataResponse, OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse, ProduceRequest,
+    ProduceResponse,
 };
-use larch_protocol::{ErrorCode, message};
+use larch_protocol::{ErrorCode, TopicId, message};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -50,12 +54,20 @@ pub struct State {
     pub aborted: Vec<AbortedTransaction>,
     /// A broker that answers nothing.
     pub hung: Option<i32>,
+    /// A broker that has heard nothing since this leader epoch, and has no records to give.
+    pub cut_off: Option<(i32, i32)>,
+    /// The errors for the next ListOffsets and OffsetForLeaderEpoch requests to the leader.
+    pub refusals: VecDeque<ErrorCode>,
+    /// Each Fetch, ListOffsets and OffsetForLeaderEpoch, with the leader epoch that it named.
+    pub asked: Vec<(Api, i32)>,
+    /// How many requests the hung broker has swallowed, look-ups and greetings apart.
+    pub swallowed: usize,
+    pub topic_id: Option<TopicId>,
     pub first_epoch: i16,
     pub producer_ids: i64,
     /// How many Produce requests have come.
     pub produced: usize,
-    leader_epoch: i32,
-    ports: Vec<i32>,
+    pub ports: Vec<i32>,
 }
 
 #[derive(Clone, Default)]
@@ -65,13 +77,15 @@ impl Cluster {
     /// The brokers live as long as the test's runtime.
     pub async fn start() -> (Cluster, Client) {
         let (cluster, mut address) = (Cluster::default(), String::new());
+        cluster.state().topic_id = Some(TopicId::random());
         for node in 0..2 {
             let shared = cluster.clone();
             address = listen(move |stream| shared.clone().serve(node, stream)).await;
             cluster.state().ports.push(address.rsplit(':').next().unwrap().parse().unwrap());
         }
         // Longer than any test, so that none passes by a request's timing out.
-        let config = ClientConfig::new(&address).request_timeout(Duration::from_secs(600));
+        let long = Duration::from_secs(600);
+        let config = ClientConfig::new(&address).request_timeout(long).timeout(long);
         (cluster, Client::connect(config).await.unwrap())
     }
 
@@ -83,6 +97,8 @@ impl Cluster {
         let mut silent = false;
         while let Some(request) = Request::read(&mut stream).await {
             if self.state().hung == Some(node) {
+                let look_up = [Api::Metadata.key(), Api::ApiVersions.key()];
+                self.state().swallowed += usize::from(!look_up.contains(&request.head.api_key));
                 continue;
             }
             let (reply, fault) = self.state().answer(node, &request);
@@ -102,16 +118,18 @@ impl Cluster {
 
 impl State {
     pub fn leader(&self) -> i32 {
-        self.leader_epoch % 2
+        self.log.epoch % 2
     }
 
     pub fn hand_over(&mut self) {
-        self.leader_epoch += 1;
+        self.log.epoch += 1;
     }
 
     fn answer(&mut self, node: i32, request: &Request) -> (Bytes, Fault) {
         let api = Api::from_key(request.head.api_key).unwrap();
+        let epoch = self.epoch_at(node);
         let fault = match api {
+            Api::Fetch if epoch != self.log.epoch => Fault::None,
             Api::Produce | Api::Fetch if node != self.leader() => {
                 Fault::Refuse(ErrorCode::NOT_LEADER_OR_FOLLOWER)
             }
@@ -128,7 +146,7 @@ impl State {
         };
         let reply = match api {
             Api::ApiVersions => request.reply(&versions(99)),
-            Api::Metadata => request.reply(&self.metadata()),
+            Api::Metadata => request.reply(&self.metadata(epoch)),
             Api::InitProducerId => {
                 self.producer_ids += 1;
                 let (producer_id, producer_epoch) = (self.producer_ids, self.first_epoch);
@@ -138,22 +156,44 @@ impl State {
                 let stores = !matches!(fault, Fault::Refuse(_) | Fault::HangUp);
                 request.reply(&self.produce(request.decode(), stores, code))
             }
-            Api::Fetch => request.reply(&self.fetch(request.decode(), code)),
-            Api::ListOffsets => request.reply(&self.offsets(request.decode())),
+            Api::Fetch => request.reply(&self.fetch(node, request.decode(), code)),
+            Api::ListOffsets => request.reply(&self.offsets(node, request.decode())),
+            Api::OffsetForLeaderEpoch => request.reply(&self.epoch_end(node, request.decode())),
             other => panic!("the mock does not serve {other:?}"),
         };
         (reply, fault)
     }
 
-    fn metadata(&self) -> MetadataResponse {
+    /// The leader epoch, as far as `node` knows.
+    fn epoch_at(&self, node: i32) -> i32 {
+        self.cut_off.filter(|it| it.0 == node).map_or(self.log.epoch, |it| it.1)
+    }
+
+    /// Why `node` does not serve a request that names the leader epoch `believed`.
+    fn fence(&mut self, node: i32, api: Api, believed: i32) -> Option<ErrorCode> {
+        self.asked.push((api, believed));
+        match self.epoch_at(node) {
+            epoch if believed < epoch => Some(ErrorCode::FENCED_LEADER_EPOCH),
+            epoch if believed > epoch => Some(ErrorCode::UNKNOWN_LEADER_EPOCH),
+            epoch if epoch % 2 != node => Some(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+            _ if api == Api::Fetch => None,
+            _ => self.refusals.pop_front(),
+        }
+    }
+
+    fn metadata(&self, leader_epoch: i32) -> MetadataResponse {
         let broker = |(node_id, &port)| {
             message!(MetadataResponseBroker { node_id, host: "127.0.0.1".into(), port })
         };
-        let (leader_id, leader_epoch) = (self.leader(), self.leader_epoch);
+        let leader_id = leader_epoch % 2;
         let partitions = vec![message!(MetadataResponsePartition { leader_id, leader_epoch })];
         message!(MetadataResponse {
             brokers: (0..).zip(&self.ports).map(broker).collect(),
-            topics: vec![message!(MetadataResponseTopic { name: Some("t".into()), partitions })],
+            topics: vec![message!(MetadataResponseTopic {
+                name: Some("t".into()),
+                topic_id: self.topic_id.unwrap().to_wire(),
+                partitions
+            })],
         })
     }
 
@@ -175,23 +215,52 @@ impl State {
         message!(ProduceResponse { responses: vec![topic] })
     }
 
-    fn fetch(&self, request: FetchRequest, code: Option<ErrorCode>) -> FetchResponse {
+    fn fetch(
+        &mut self,
+        node: i32,
+        request: FetchRequest,
+        code: Option<ErrorCode>,
+    ) -> FetchResponse {
         let asked = &request.topics[0].partitions[0];
+        let beyond = asked.fetch_offset as u64 > self.log.end;
+        let code = code.or(self.fence(node, Api::Fetch, asked.current_leader_epoch));
+        let code = code.or(beyond.then_some(ErrorCode::OFFSET_OUT_OF_RANGE));
+        let gives = code.is_none() && self.epoch_at(node) == self.log.epoch;
         let records = self.log.read(asked.fetch_offset as u64, asked.partition_max_bytes as usize);
         let partitions = vec![message!(PartitionData {
             error_code: code.map_or(0, |code| code.0),
             high_watermark: self.log.end as i64,
             aborted_transactions: Some(self.aborted.clone()),
-            records: Some(if code.is_some() { Bytes::new() } else { records }),
+            records: Some(if gives { records } else { Bytes::new() }),
         })];
         let topic = message!(FetchableTopicResponse { topic: "t".into(), partitions });
         message!(FetchResponse { responses: vec![topic] })
     }
 
-    fn offsets(&self, request: ListOffsetsRequest) -> ListOffsetsResponse {
-        let offset =
-            if request.topics[0].partitions[0].timestamp == -2 { 0 } else { self.log.end as i64 };
-        let partitions = vec![message!(ListOffsetsPartitionResponse { offset })];
+    fn epoch_end(
+        &mut self,
+        node: i32,
+        request: OffsetForLeaderEpochRequest,
+    ) -> OffsetForLeaderEpochResponse {
+        let asked = &request.topics[0].partitions[0];
+        let code = self.fence(node, Api::OffsetForLeaderEpoch, asked.current_leader_epoch);
+        let (leader_epoch, end) = self.log.end_of(asked.leader_epoch);
+        let partitions = vec![match code {
+            Some(code) => message!(EpochEndOffset { error_code: code.0 }),
+            None => message!(EpochEndOffset { leader_epoch, end_offset: end as i64 }),
+        }];
+        let topic = message!(OffsetForLeaderTopicResult { topic: "t".into(), partitions });
+        message!(OffsetForLeaderEpochResponse { topics: vec![topic] })
+    }
+
+    fn offsets(&mut self, node: i32, request: ListOffsetsRequest) -> ListOffsetsResponse {
+        let asked = &request.topics[0].partitions[0];
+        let code = self.fence(node, Api::ListOffsets, asked.current_leader_epoch);
+        let offset = if asked.timestamp == -2 { 0 } else { self.log.end as i64 };
+        let partitions = vec![match code {
+            Some(code) => message!(ListOffsetsPartitionResponse { error_code: code.0 }),
+            None => message!(ListOffsetsPartitionResponse { offset }),
+        }];
         let topic = message!(ListOffsetsTopicResponse { name: "t".into(), partitions });
         message!(ListOffsetsResponse { topics: vec![topic] })
     }

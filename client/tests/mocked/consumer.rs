@@ -13,24 +13,28 @@ use crate::bounded;
 use crate::cluster::{Cluster, Fault};
 
 /// A log with a batch for each word, and a record for each letter.
-async fn cluster_with(words: &str) -> (Cluster, Client) {
+pub async fn cluster_with(words: &str) -> (Cluster, Client) {
     let (cluster, client) = Cluster::start().await;
+    write(&cluster, words);
+    (cluster, client)
+}
+
+pub fn write(cluster: &Cluster, words: &str) {
     for (word, codec) in words.split(' ').zip(Codec::ALL.into_iter().cycle()) {
         let mut batch = BatchBuilder::new();
         word.bytes().for_each(|letter| batch.push(0, None, Some(&[letter]), &[]));
         cluster.state().log.push(&batch.build(codec, None));
     }
-    (cluster, client)
 }
 
-async fn assigned(client: &Client, config: ConsumerConfig, from: u64) -> Consumer {
+pub async fn assigned(client: &Client, config: ConsumerConfig, from: u64) -> Consumer {
     let mut consumer = client.consumer(config.stop_at_end(true));
     consumer.assign_topic("t", Start::Offset(Offset(from))).await.unwrap();
     consumer
 }
 
 /// The values up to the end or the first error.
-async fn drain(consumer: &mut Consumer) -> (String, Option<Error>) {
+pub async fn drain(consumer: &mut Consumer) -> (String, Option<Error>) {
     let mut letters = String::new();
     loop {
         match bounded(consumer.next()).await {
@@ -40,7 +44,7 @@ async fn drain(consumer: &mut Consumer) -> (String, Option<Error>) {
     }
 }
 
-async fn read_all(consumer: &mut Consumer) -> String {
+pub async fn read_all(consumer: &mut Consumer) -> String {
     let (letters, error) = drain(consumer).await;
     assert!(error.is_none(), "{error:?}");
     letters
@@ -100,12 +104,15 @@ async fn a_bad_crc_is_an_error_after_the_records_before_it() {
 
 #[tokio::test]
 async fn damage_and_a_lost_offset_are_reported_and_can_be_passed() {
-    for (code, words) in [
-        (ErrorCode::CORRUPT_MESSAGE, "cannot give t:0 at offset 2"),
-        (ErrorCode::OFFSET_OUT_OF_RANGE, "offset 2 is out of range"),
+    for (code, times, words) in [
+        (ErrorCode::CORRUPT_MESSAGE, 1, "cannot give t:0 at offset 2"),
+        (ErrorCode::OFFSET_OUT_OF_RANGE, 2, "offset 2 is out of range"),
     ] {
         let (cluster, client) = cluster_with("ab cd ef").await;
-        cluster.state().faults.extend([Fault::None, Fault::Refuse(code)]);
+        cluster
+            .state()
+            .faults
+            .extend([Fault::None].into_iter().chain(vec![Fault::Refuse(code); times]));
         let mut consumer = assigned(&client, ConsumerConfig::new().partition_bytes(1), 0).await;
         let (letters, error) = drain(&mut consumer).await;
         assert_eq!(letters, "ab");

@@ -10,6 +10,8 @@ use larch_protocol::{ErrorCode, Offset, ProducerId};
 pub struct Log {
     pub bytes: Vec<u8>,
     pub end: u64,
+    /// The leader's epoch, which it writes into each batch.
+    pub epoch: i32,
     /// Each producer's last five batches: stamp, record count and base offset.
     producers: HashMap<ProducerId, VecDeque<(ProducerStamp, u32, u64)>>,
 }
@@ -43,9 +45,24 @@ impl Log {
     /// Appends without judging.
     pub fn push(&mut self, bytes: &[u8]) -> u64 {
         let base = self.end;
-        self.bytes.extend(base.to_be_bytes().iter().chain(&bytes[8..]));
+        let parts = [&base.to_be_bytes(), &bytes[8..12], &self.epoch.to_be_bytes(), &bytes[16..]];
+        self.bytes.extend(parts.concat());
         self.end += u64::from(Batch::parse(bytes).unwrap().header.record_count);
         base
+    }
+
+    /// Drops the batches from `end` on.
+    pub fn truncate(&mut self, end: u64) {
+        let dropped = self.read(end, usize::MAX).len();
+        self.bytes.truncate(self.bytes.len() - dropped);
+        self.end = end;
+    }
+
+    /// The last epoch up to `asked` that has batches, and the offset after them.
+    pub fn end_of(&self, asked: i32) -> (i32, u64) {
+        let headers = self.batches().map(|batch| batch.header);
+        let ends = headers.map(|it| (it.leader_epoch.unwrap().to_wire(), it.end_offset().0));
+        ends.take_while(|&(epoch, _)| epoch <= asked).last().unwrap_or((asked, 0))
     }
 
     /// From the batch that holds `offset`. As Apache Kafka does, this cuts at the limit, but

@@ -3,6 +3,7 @@
 mod cluster;
 mod connection;
 mod consumer;
+mod leaders;
 mod log;
 mod producer;
 mod socket;

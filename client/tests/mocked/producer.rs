@@ -97,6 +97,39 @@ async fn five_batches_fly_at_once_and_are_stored_once_when_a_hung_leader_is_repl
 }
 
 #[tokio::test]
+async fn a_dead_connection_to_a_leader_that_leads_anew_is_given_up() {
+    let (cluster, producer) = start(unbatched()).await;
+    cluster.state().faults.push_back(Fault::StoreAndFallSilent);
+    let deliveries = send(&producer, 0..3).await;
+    until(|| cluster.state().produced == 1).await;
+    cluster.state().log.epoch += 2;
+    assert_eq!(offsets(deliveries).await, [Some(0), Some(1), Some(2)]);
+    assert_eq!(cluster.state().log.values(), texts(0..3));
+}
+
+#[tokio::test]
+async fn a_cut_off_leader_cannot_hide_its_successor_from_the_producer() {
+    let (cluster, producer) = start(unbatched()).await;
+    cluster.state().faults.push_back(Fault::StoreAndFallSilent);
+    let deliveries = send(&producer, 0..3).await;
+    until(|| cluster.state().produced == 1).await;
+    cluster.state().cut_off = Some((0, 0));
+    cluster.state().hand_over();
+    assert_eq!(offsets(deliveries).await, [Some(0), Some(1), Some(2)]);
+}
+
+#[tokio::test]
+async fn too_few_replicas_before_or_after_the_append_store_a_record_once() {
+    let (cluster, producer) = start(unbatched()).await;
+    cluster.state().faults.extend([
+        Fault::Refuse(ErrorCode::NOT_ENOUGH_REPLICAS),
+        Fault::StoreAndAnswer(ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND),
+    ]);
+    assert_eq!(offsets(send(&producer, 0..2).await).await, [Some(0), Some(1)]);
+    assert_eq!(cluster.state().log.values(), texts(0..2));
+}
+
+#[tokio::test]
 async fn a_refused_first_batch_is_not_overtaken() {
     for acks in [Acks::All, Acks::Leader] {
         let (cluster, producer) = start(unbatched().acks(acks)).await;
