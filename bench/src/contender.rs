@@ -5,8 +5,14 @@
 
 use std::path::PathBuf;
 
-use larch_tests::{Broker, Kafka, Larch};
+use larch_protocol::message;
+use larch_protocol::wire::DescribeQuorumRequest;
+use larch_protocol::wire::describe_quorum_request::{PartitionData, TopicData};
+use larch_tests::raw::request;
+use larch_tests::{Broker, Cluster, Kafka, KafkaBuilder, Larch, Transport, wait_for, wait_until};
 use serde::Serialize;
+
+pub const CLUSTER_NODES: i32 = 3;
 
 /// What `kafka-server-start.sh` and `kafka-run-class.sh` pass by default, less JMX and logging.
 const JVM_OPTIONS: [&str; 9] = [
@@ -21,10 +27,11 @@ const JVM_OPTIONS: [&str; 9] = [
     "-Djava.awt.headless=true",
 ];
 
-const KAFKA_PROPERTIES: [(&str, &str); 4] = [
-    // The default pins both at 100 KiB. This lets the kernel grow them, as it does for Larch.
+const KAFKA_PROPERTIES: [(&str, &str); 5] = [
+    // The default pins these at 100 KiB or less. This lets the kernel grow them, as it does for Larch.
     ("socket.send.buffer.bytes", "-1"),
     ("socket.receive.buffer.bytes", "-1"),
+    ("replica.socket.receive.buffer.bytes", "-1"),
     // By default a deleted topic's files stay for a minute, and the next turn waits for them.
     ("log.segment.delete.delay.ms", "500"),
     ("log.initial.task.delay.ms", "500"),
@@ -44,6 +51,13 @@ impl Side {
         match self {
             Side::Larch => "Larch",
             Side::Kafka => "Kafka",
+        }
+    }
+
+    pub fn default_durability(self) -> Durability {
+        match self {
+            Side::Larch => Durability::Fsync,
+            Side::Kafka => Durability::PageCache,
         }
     }
 
@@ -76,54 +90,142 @@ impl Durability {
     }
 }
 
-/// A broker with a folder of its own. Dropping it kills it and removes the folder.
+/// One side's nodes, with ids from 1. Dropping it kills them and removes their folders.
 pub enum Contender {
     Larch(Box<Larch>),
-    Kafka(Box<Kafka>),
+    LarchCluster(Box<Cluster>),
+    Kafka(Vec<Kafka>),
 }
 
 impl Contender {
-    /// Writes the broker's files, and starts nothing.
+    /// Writes a single broker's files, and starts nothing.
     pub fn prepare(side: Side) -> Contender {
         match side {
             Side::Larch => Contender::Larch(Larch::builder().prepare().into()),
-            Side::Kafka => {
-                let mut kafka = Kafka::builder().jvm_options(JVM_OPTIONS);
-                for (name, value) in KAFKA_PROPERTIES {
-                    kafka = kafka.property(name, value);
-                }
-                Contender::Kafka(kafka.prepare().into())
-            }
+            Side::Kafka => Contender::Kafka(vec![kafka().prepare()]),
         }
     }
 
-    /// Spawns the broker, and does not wait for it.
-    pub fn launch(&mut self) {
+    /// Starts a cluster whose nodes are each broker and voter, and waits until it is whole.
+    pub fn cluster(side: Side) -> Contender {
+        let mut cluster = match side {
+            Side::Larch => {
+                Contender::LarchCluster(Cluster::builder(CLUSTER_NODES).prepare().into())
+            }
+            Side::Kafka => Contender::Kafka(kafka().prepare_cluster(CLUSTER_NODES as usize)),
+        };
+        (1..=CLUSTER_NODES).for_each(|id| cluster.launch(id));
+        cluster.wait_whole();
+        cluster
+    }
+
+    /// Spawns a node, and does not wait for it.
+    pub fn launch(&mut self, id: i32) {
         match self {
             Contender::Larch(larch) => larch.launch(),
-            Contender::Kafka(kafka) => kafka.launch(),
+            Contender::LarchCluster(cluster) => cluster[id].launch(),
+            Contender::Kafka(nodes) => nodes[id as usize - 1].launch(),
+        }
+    }
+
+    /// Sends a node SIGKILL, and waits for its end.
+    pub fn kill(&mut self, id: i32) {
+        match self {
+            Contender::Larch(larch) => larch.kill(),
+            Contender::LarchCluster(cluster) => cluster[id].kill(),
+            Contender::Kafka(nodes) => nodes[id as usize - 1].kill(),
+        }
+    }
+
+    /// Starts a killed node, and waits until it is back in every in-sync set.
+    pub fn revive(&mut self, id: i32) {
+        self.launch(id);
+        self.wait_whole();
+    }
+
+    fn wait_whole(&mut self) {
+        match self {
+            Contender::Larch(larch) => larch.wait_ready(),
+            Contender::LarchCluster(cluster) => {
+                (1..=CLUSTER_NODES).for_each(|id| cluster[id].wait_ready())
+            }
+            Contender::Kafka(nodes) => nodes.iter_mut().for_each(Kafka::wait_ready),
+        }
+        let mut everything = request::metadata(&[], false);
+        everything.topics = None;
+        let nodes = self.nodes() as usize;
+        for broker in self.brokers() {
+            wait_until("every node to be listed and in sync", || {
+                let reply = broker.connect().call(&everything, 12);
+                let mut partitions = reply.topics.iter().flat_map(|topic| &topic.partitions);
+                reply.brokers.len() == nodes && partitions.all(|it| it.isr_nodes.len() == nodes)
+            });
+        }
+    }
+
+    /// The node that leads the metadata quorum.
+    pub fn controller(&self) -> i32 {
+        match self {
+            Contender::Larch(larch) => larch.node_id(),
+            Contender::LarchCluster(cluster) => cluster.wait_whole().controller.to_wire(),
+            // Kafka's Metadata names a broker at random.
+            Contender::Kafka(nodes) => wait_for("Kafka's quorum to have a leader", || {
+                let partitions = vec![message!(PartitionData { partition_index: 0 })];
+                let topic =
+                    message!(TopicData { topic_name: "__cluster_metadata".into(), partitions });
+                let request = message!(DescribeQuorumRequest { topics: vec![topic] });
+                let reply = nodes[0].connect().call(&request, 1);
+                let quorum = reply.topics.first()?.partitions.first()?;
+                (quorum.error_code == 0 && quorum.leader_id > 0).then_some(quorum.leader_id)
+            }),
         }
     }
 
     pub fn side(&self) -> Side {
         match self {
-            Contender::Larch(_) => Side::Larch,
+            Contender::Larch(_) | Contender::LarchCluster(_) => Side::Larch,
             Contender::Kafka(_) => Side::Kafka,
         }
     }
 
-    pub fn broker(&self) -> &dyn Broker {
+    pub fn nodes(&self) -> i32 {
         match self {
-            Contender::Larch(larch) => &**larch,
-            Contender::Kafka(kafka) => &**kafka,
+            Contender::Larch(_) => 1,
+            Contender::LarchCluster(_) => CLUSTER_NODES,
+            Contender::Kafka(nodes) => nodes.len() as i32,
         }
     }
 
-    /// The directory that holds a folder for each partition.
-    pub fn log_dir(&self) -> PathBuf {
+    pub fn node(&self, id: i32) -> &dyn Broker {
         match self {
-            Contender::Larch(larch) => larch.log_dirs().remove(0),
-            Contender::Kafka(kafka) => kafka.dir().join("logs"),
+            Contender::Larch(larch) => &**larch,
+            Contender::LarchCluster(cluster) => &cluster[id],
+            Contender::Kafka(nodes) => &nodes[id as usize - 1],
         }
     }
+
+    pub fn brokers(&self) -> impl Iterator<Item = &dyn Broker> {
+        (1..=self.nodes()).map(|id| self.node(id))
+    }
+
+    /// Every node's plaintext address, with commas between them.
+    pub fn bootstrap(&self) -> String {
+        Vec::from_iter(self.brokers().map(|broker| broker.address(Transport::Plain))).join(",")
+    }
+
+    /// The directories that hold a folder for each replica.
+    pub fn log_dirs(&self) -> Vec<PathBuf> {
+        match self {
+            Contender::Larch(larch) => larch.log_dirs(),
+            Contender::LarchCluster(cluster) => {
+                (1..=CLUSTER_NODES).flat_map(|id| cluster[id].log_dirs()).collect()
+            }
+            Contender::Kafka(nodes) => nodes.iter().map(|node| node.dir().join("logs")).collect(),
+        }
+    }
+}
+
+fn kafka() -> KafkaBuilder {
+    let kafka = Kafka::builder().jvm_options(JVM_OPTIONS);
+    KAFKA_PROPERTIES.iter().fold(kafka, |kafka, (name, value)| kafka.property(name, value))
 }

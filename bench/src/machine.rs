@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::MIB;
 use crate::process::{proc_bytes, proc_field};
 
-/// Room for Kafka's heap in memory, and for Larch's reserve on disk.
+/// Room on each node for Kafka's heap in memory, and for Larch's reserve on disk.
 const HEADROOM_BYTES: u64 = 1536 * MIB;
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -42,14 +42,14 @@ impl Machine {
     }
 
     /// Refuses a run whose figures would not mean what the table says.
-    pub fn check_room(&self, turn_bytes: u64) -> Result<()> {
+    pub fn check_room(&self, turn_bytes: u64, nodes: u64) -> Result<()> {
         let dir = env::temp_dir();
         let volume = statfs(&dir).with_context(|| format!("cannot inspect {dir:?}"))?;
         ensure!(
             volume.filesystem_type() != TMPFS_MAGIC,
             "{dir:?} is in memory, where a sync does nothing; set BENCH_DIR to a folder on a disk"
         );
-        let needed_mib = (turn_bytes + HEADROOM_BYTES) / MIB;
+        let needed_mib = nodes * (turn_bytes + HEADROOM_BYTES) / MIB;
         let free_mib = volume.blocks_available() * volume.block_size() as u64 / MIB;
         ensure!(
             free_mib >= needed_mib,
@@ -58,7 +58,7 @@ impl Machine {
         );
         ensure!(
             self.memory_mib >= needed_mib,
-            "fetching from the page cache needs {needed_mib} MiB of memory, and there are {} MiB; \
+            "keeping a turn in the page cache needs {needed_mib} MiB of memory, and there are {} MiB; \
              lower --size-mib",
             self.memory_mib
         );

@@ -1,6 +1,7 @@
 //! Turns a run's samples into figures, ratios and a verdict. Serialized, it is the `--json` output.
 //!
-//! Invariant: a ratio is Larch's median over Kafka's, and the verdict rests on the medians alone.
+//! Invariant: a ratio is Larch's median over Kafka's, and the verdict rests on the medians,
+//! but for failover, where every round must meet the target.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use serde::Serialize;
 
 use crate::MIB;
 use crate::contender::{Durability, Side};
+use crate::failover::Victim;
 use crate::load::Work;
 use crate::machine::Machine;
 use crate::stats::Summary;
@@ -16,6 +18,8 @@ use crate::stats::Summary;
 const CPU_RATIO_MAX: f64 = 1.0;
 /// Larch's peak memory must be below this share of Kafka's.
 const MEMORY_RATIO_BELOW: f64 = 0.2;
+/// Larch's default `session_timeout` of 3 s, and two more.
+const FAILOVER_SECONDS_MAX: f64 = 5.0;
 
 /// One kind of work in one turn.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +40,7 @@ pub struct Sample {
 pub struct Samples {
     pub work: Vec<Sample>,
     pub starts: Vec<(Side, Duration)>,
+    pub failovers: Vec<(Victim, Side, Duration)>,
 }
 
 #[derive(Debug, Serialize)]
@@ -44,18 +49,49 @@ pub struct Report {
     pub size_mib: u64,
     pub rounds: u32,
     pub rows: Vec<Row>,
-    pub start_ms: Comparison,
+    pub start_ms: Option<Comparison>,
+    pub failovers: Vec<Failover>,
     /// A sentence for each target that Larch missed.
     pub misses: Vec<String>,
 }
 
 impl Report {
     pub fn new(machine: Machine, size_mib: u64, rounds: u32, samples: &Samples) -> Report {
-        let row = |durability| Work::ALL.map(|work| Row::new(durability, work, &samples.work));
-        let rows: Vec<_> = Durability::BOTH.into_iter().flat_map(row).collect();
+        let mut rows: Vec<Row> = Vec::new();
+        for &Sample { durability, work, .. } in &samples.work {
+            if !rows.iter().any(|row| (row.durability, row.work) == (durability, work)) {
+                rows.push(Row::new(durability, work, &samples.work));
+            }
+        }
         let starts = samples.starts.iter().map(|&(side, took)| (side, millis(took)));
-        let misses = rows.iter().flat_map(Row::misses).collect();
-        Report { machine, size_mib, rounds, rows, start_ms: Comparison::of(starts), misses }
+        let start_ms = (!samples.starts.is_empty()).then(|| Comparison::of(starts));
+        let failover = |victim| Failover::new(victim, &samples.failovers);
+        let failovers: Vec<_> = Victim::BOTH.into_iter().filter_map(failover).collect();
+        let misses = rows.iter().flat_map(Row::misses);
+        let misses = misses.chain(failovers.iter().filter_map(Failover::miss)).collect();
+        Report { machine, size_mib, rounds, rows, start_ms, failovers, misses }
+    }
+}
+
+/// The time from one kind of kill to the next acknowledgement.
+#[derive(Debug, Serialize)]
+pub struct Failover {
+    pub killed: Victim,
+    pub seconds: Comparison,
+}
+
+impl Failover {
+    fn new(killed: Victim, samples: &[(Victim, Side, Duration)]) -> Option<Failover> {
+        let ours = samples.iter().filter(|sample| sample.0 == killed);
+        let seconds = ours.map(|&(_, side, took)| (side, took.as_secs_f64()));
+        seconds.clone().next().map(|_| Failover { killed, seconds: Comparison::of(seconds) })
+    }
+
+    fn miss(&self) -> Option<String> {
+        let (killed, worst) = (self.killed.name(), self.seconds.larch.max);
+        (worst > FAILOVER_SECONDS_MAX).then(|| {
+            format!("{killed} killed: Larch took {worst:.2} s, more than {FAILOVER_SECONDS_MAX} s")
+        })
     }
 }
 
@@ -148,7 +184,7 @@ pub mod tests {
                 let ms = |usual: u64| Duration::from_micros(usual * slowness * percent * 10);
                 samples.starts.push((side, ms(40)));
                 for durability in Durability::BOTH {
-                    samples.work.extend(Work::ALL.map(|work| Sample {
+                    samples.work.extend(Work::SINGLE.map(|work| Sample {
                         side,
                         durability,
                         work,
@@ -164,6 +200,21 @@ pub mod tests {
         }
         samples.work.iter_mut().filter(|sample| sample.side == Side::Larch).for_each(change);
         Report::new(Machine::default(), 512, 3, &samples)
+    }
+
+    /// Only failovers: Larch's rounds after a leader's kill take these times, and Kafka's 10 s.
+    pub fn failover_report(larch_ms: [u64; 3]) -> Report {
+        let both = |ms| [(Side::Larch, ms), (Side::Kafka, 10_000)];
+        let sample = |(side, ms)| (Victim::Leader, side, Duration::from_millis(ms));
+        let failovers = larch_ms.into_iter().flat_map(both).map(sample).collect();
+        Report::new(Machine::default(), 512, 3, &Samples { failovers, ..Samples::default() })
+    }
+
+    #[test]
+    fn one_slow_failover_is_a_miss() {
+        assert_eq!(failover_report([3000, 5000, 3100]).misses, [""; 0]);
+        let miss = "Partition's leader killed: Larch took 5.01 s, more than 5 s";
+        assert_eq!(failover_report([3000, 5010, 3100]).misses, [miss]);
     }
 
     #[test]

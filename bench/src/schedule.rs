@@ -1,39 +1,70 @@
 //! The order of a run: cold starts, a warm-up, then rounds of alternating turns.
 //!
-//! Invariant: timed work begins with no dirty pages and both brokers idle, and a turn leaves no
+//! Invariant: timed work begins with no dirty pages and all brokers idle, and a turn leaves no
 //! data behind.
 
 use std::fs;
+use std::iter::Sum;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use larch_protocol::wire::DeleteTopicsRequest;
-use larch_protocol::{ErrorCode, message};
+use clap::ValueEnum;
+use larch_protocol::ErrorCode;
 use larch_tests::raw::{self, Connection, request};
 use larch_tests::{PATIENCE, Transport, wait_within};
 
 use crate::contender::{Contender, Durability, Side};
+use crate::failover;
 use crate::load::{Load, PARTITIONS, Work};
 use crate::process::{cpu_time, peak_memory_bytes, reset_peak_memory};
 use crate::report::{Sample, Samples};
 use crate::stats::percentile;
+use crate::topic::Topic;
 
 /// The brokers are idle once they use under a tenth of a core between them over this long.
 const IDLE_WINDOW: Duration = Duration::from_millis(100);
 
-/// Measures everything, `rounds` times.
-pub fn run(turn_bytes: u64, rounds: u32) -> Result<Samples> {
-    let mut samples = Samples::default();
-    for round in 1..=rounds {
-        eprintln!("start {round} of {rounds}");
-        for side in order(round) {
-            samples.starts.push((side, start(side).1));
-        }
-    }
+/// A group of rows that can be measured alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Rows {
+    /// One broker: start, produce and fetch
+    Single,
+    /// Three brokers: produce to three replicas
+    Replicated,
+    /// Three brokers: from a leader's kill to the next acknowledgement
+    Failover,
+}
 
-    let (larch, kafka) = (start(Side::Larch).0, start(Side::Kafka).0);
-    let mut arena = Arena { larch, kafka, turns: 0 };
+/// Measures the chosen rows, `rounds` times. Each group's brokers end before the next begins.
+pub fn run(rows: &[Rows], turn_bytes: u64, rounds: u32) -> Result<Samples> {
+    let mut samples = Samples::default();
+    if rows.contains(&Rows::Single) {
+        for round in 1..=rounds {
+            eprintln!("start {round} of {rounds}");
+            for side in order(round) {
+                samples.starts.push((side, start(side).1));
+            }
+        }
+        let [larch, kafka] = Side::BOTH.map(|side| start(side).0);
+        let arena = Arena { larch, kafka, works: &Work::SINGLE, turns: 0 };
+        samples.work.extend(compete(arena, turn_bytes, rounds)?);
+    }
+    if rows.contains(&Rows::Replicated) {
+        eprintln!("starting both clusters");
+        let [larch, kafka] = Side::BOTH.map(Contender::cluster);
+        let arena = Arena { larch, kafka, works: &Work::REPLICATED, turns: 0 };
+        samples.work.extend(compete(arena, turn_bytes, rounds)?);
+    }
+    if rows.contains(&Rows::Failover) {
+        samples.failovers = failover::run(rounds)?;
+    }
+    Ok(samples)
+}
+
+/// The warm-up and the rounds.
+fn compete(mut arena: Arena, turn_bytes: u64, rounds: u32) -> Result<Vec<Sample>> {
+    let mut samples = Vec::new();
     let load = Load::measured(turn_bytes);
     for side in Side::BOTH {
         eprintln!("warming up {}", side.name());
@@ -46,7 +77,7 @@ pub fn run(turn_bytes: u64, rounds: u32) -> Result<Samples> {
         eprintln!("round {round} of {rounds}");
         for durability in Durability::BOTH {
             for side in order(round) {
-                samples.work.extend(arena.turn(side, durability, &load)?);
+                samples.extend(arena.turn(side, durability, &load)?);
             }
         }
     }
@@ -64,7 +95,7 @@ fn start(side: Side) -> (Contender, Duration) {
     let mut contender = Contender::prepare(side);
     nix::unistd::sync();
     let spawned = Instant::now();
-    contender.launch();
+    contender.launch(1);
     let mut last = Ok(());
     wait_within(PATIENCE, || {
         last = first_record(&contender);
@@ -77,7 +108,7 @@ fn start(side: Side) -> (Contender, Duration) {
 }
 
 fn first_record(contender: &Contender) -> Result<()> {
-    let mut connection = Connection::open(&contender.broker().address(Transport::Plain), None)?;
+    let mut connection = Connection::open(&contender.node(1).address(Transport::Plain), None)?;
     let configs = contender.side().topic_configs(Durability::PageCache);
     let reply = connection.try_call(&request::create_topic("first", 1, &configs), 7)?;
     let error = ErrorCode(reply.topics.first().context("an empty reply")?.error_code);
@@ -87,30 +118,31 @@ fn first_record(contender: &Contender) -> Result<()> {
     Ok(())
 }
 
-/// Both brokers, running for the whole of the warm-up and the rounds.
+/// Both sides, running for the whole of the warm-up and the rounds.
 struct Arena {
     larch: Contender,
     kafka: Contender,
+    works: &'static [Work],
     turns: u32,
 }
 
 impl Arena {
-    /// Creates a topic on one broker, does each kind of work on it, and deletes it.
+    /// Creates a topic on one side, does each kind of work on it, and deletes it.
     fn turn(&mut self, side: Side, durability: Durability, load: &Load) -> Result<Vec<Sample>> {
         self.turns += 1;
-        let topic = format!("turn-{}", self.turns);
+        let name = format!("turn-{}", self.turns);
         let contender = self.contender(side);
         let folders_before = folders(contender)?;
-        let configs = side.topic_configs(durability);
-        contender.broker().connect().create_topic(&topic, PARTITIONS, &configs);
+        let leaders = (0..PARTITIONS).map(|index| index % contender.nodes() + 1).collect();
+        let topic = Topic::create(contender, name, leaders, durability)?;
 
         let measure = |work: Work| {
             self.measure(side, durability, work, load, &topic)
                 .with_context(|| format!("{}: {}, {}", side.name(), work.name(), durability.name()))
         };
-        let samples = Work::ALL.into_iter().map(measure).collect::<Result<_>>()?;
+        let samples = self.works.iter().copied().map(measure).collect::<Result<_>>()?;
         delete(contender, &topic, folders_before)
-            .with_context(|| format!("{} did not delete {topic}", side.name()))?;
+            .with_context(|| format!("{} did not delete {}", side.name(), topic.name))?;
         Ok(samples)
     }
 
@@ -120,16 +152,17 @@ impl Arena {
         durability: Durability,
         work: Work,
         load: &Load,
-        topic: &str,
+        topic: &Topic,
     ) -> Result<Sample> {
-        let broker = self.contender(side).broker();
-        let mut links = Load::connect(broker, work)?;
+        let contender = self.contender(side);
+        let mut links = Load::connect(&topic.leaders(contender), work)?;
         self.settle()?;
-        reset_peak_memory(broker.pid())?;
+        contender.brokers().try_for_each(|broker| reset_peak_memory(broker.pid()))?;
 
-        let (cpu_before, began) = (cpu_time(broker.pid())?, Instant::now());
-        let mut tally = load.drive(work, topic, &mut links)?;
-        let (elapsed, cpu) = (began.elapsed(), cpu_time(broker.pid())? - cpu_before);
+        let (cpu_before, began) = (total(contender, cpu_time)?, Instant::now());
+        let mut tally = load.drive(work, &topic.name, &mut links)?;
+        let (elapsed, cpu) = (began.elapsed(), total(contender, cpu_time)? - cpu_before);
+        topic.check(contender, load.end_offset())?;
 
         tally.latencies.sort_unstable();
         Ok(Sample {
@@ -141,7 +174,7 @@ impl Arena {
             cpu,
             p50: percentile(&tally.latencies, 50),
             p99: percentile(&tally.latencies, 99),
-            peak_memory_bytes: peak_memory_bytes(broker.pid())?,
+            peak_memory_bytes: total(contender, peak_memory_bytes)?,
         })
     }
 
@@ -149,7 +182,7 @@ impl Arena {
     fn settle(&self) -> Result<()> {
         nix::unistd::sync();
         let used = || -> Result<Duration> {
-            Ok(cpu_time(self.larch.broker().pid())? + cpu_time(self.kafka.broker().pid())?)
+            Ok(total(&self.larch, cpu_time)? + total(&self.kafka, cpu_time)?)
         };
         let began = Instant::now();
         loop {
@@ -170,21 +203,25 @@ impl Arena {
     }
 }
 
+/// The sum of a figure over one side's processes.
+fn total<T: Sum>(contender: &Contender, figure: fn(u32) -> Result<T>) -> Result<T> {
+    contender.brokers().map(|broker| figure(broker.pid())).sum()
+}
+
 /// Deletes a topic and waits for its folders to go, which both brokers rename first.
-fn delete(contender: &Contender, topic: &str, folders_before: usize) -> Result<()> {
-    let request = message!(DeleteTopicsRequest {
-        topic_names: vec![topic.into()],
-        timeout_ms: request::TIMEOUT_MS
-    });
-    let reply = contender.broker().connect().try_call(&request, 5)?;
-    let error = ErrorCode(reply.responses.first().context("an empty reply")?.error_code);
-    ensure!(!error.is_error(), "{error}");
+fn delete(contender: &Contender, topic: &Topic, folders_before: usize) -> Result<()> {
+    topic.delete(contender)?;
     let gone = || folders(contender).ok().filter(|&count| count <= folders_before);
     wait_within(PATIENCE, gone).map(drop).context("its folders are still there")
 }
 
 fn folders(contender: &Contender) -> Result<usize> {
-    let dir = contender.log_dir();
-    let entries = fs::read_dir(&dir).with_context(|| format!("cannot list {dir:?}"))?;
-    Ok(entries.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).count())
+    let count = |dir| {
+        let entries = fs::read_dir(&dir).with_context(|| format!("cannot list {dir:?}"))?;
+        Ok(entries
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .count())
+    };
+    contender.log_dirs().into_iter().map(count).sum()
 }

@@ -1,11 +1,14 @@
 //! A report as Markdown that also lines up in a terminal.
 
+use crate::contender::Side;
 use crate::machine::Machine;
 use crate::report::{Comparison, Report};
 use crate::stats::Summary;
 
 const WORK_HEADINGS: [&str; 8] =
     ["Work", "Durability", "Broker", "MiB/s", "CPU s/GiB", "p50 ms", "p99 ms", "Peak MiB"];
+const FAILOVER_HEADINGS: [&str; 4] =
+    ["Killed", "Broker", "Median s to next acknowledgement", "Worst s"];
 const LINE_NAMES: [&str; 3] = ["Larch", "Kafka", "Larch/Kafka"];
 
 pub fn markdown(report: &Report) -> String {
@@ -21,17 +24,26 @@ pub fn markdown(report: &Report) -> String {
         work.extend(lines(&[row.work.name(), row.durability.name()], &figures));
     }
     let mut start = vec![vec!["Broker".into(), "Start to first acknowledgement, ms".into()]];
-    start.extend(lines(&[], &[&report.start_ms]));
+    start.extend(report.start_ms.iter().flat_map(|figure| lines(&[], &[figure])));
+    let mut failover = vec![FAILOVER_HEADINGS.map(String::from).to_vec()];
+    for row in &report.failovers {
+        let line = |killed: &str, side: Side, it: &Summary| {
+            vec![killed.into(), side.name().into(), number(it.median), number(it.max)]
+        };
+        failover.push(line(row.killed.name(), Side::Larch, &row.seconds.larch));
+        failover.push(line("", Side::Kafka, &row.seconds.kafka));
+    }
+    let tables = [(work, 3), (start, 1), (failover, 2)].into_iter();
+    let tables = tables.filter(|(lines, _)| lines.len() > 1);
+    let tables: String = tables.map(|(lines, labels)| layout(&lines, labels) + "\n").collect();
 
     let Report { size_mib, rounds, .. } = report;
     let Machine { cpu, cores, memory_mib, kernel, java, kafka, build } = &report.machine;
     format!(
-        "{}\n{}\n\
+        "{tables}\
          Rounds: {rounds}, of {size_mib} MiB each. Figures are medians; ± is the farthest round.\n\
          Larch ({build} build) and Apache Kafka {kafka} on Java {java}.\n\
          {cpu}, {cores} cores, {memory_mib} MiB of memory, Linux {kernel}.\n",
-        layout(&work, 3),
-        layout(&start, 1),
     )
 }
 
@@ -87,7 +99,7 @@ fn layout(lines: &[Vec<String>], labels: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::tests::report;
+    use crate::report::tests::{failover_report, report};
 
     #[test]
     fn each_row_has_a_line_for_either_broker_and_one_for_the_ratio() {
@@ -110,6 +122,19 @@ mod tests {
 Rounds: 3, of 512 MiB each.";
         assert!(text.starts_with(top) && text.contains(start), "{text}");
         assert_eq!(text.matches("| fsync ").count(), 3);
+    }
+
+    #[test]
+    fn rows_that_were_not_measured_have_no_table() {
+        let text = markdown(&failover_report([3000, 4200, 3100]));
+        let all = "\
+| Killed             | Broker | Median s to next acknowledgement | Worst s |
+| ------------------ | ------ | -------------------------------: | ------: |
+| Partition's leader | Larch  |                             3.10 |    4.20 |
+|                    | Kafka  |                             10.0 |    10.0 |
+
+Rounds: 3";
+        assert!(text.starts_with(all), "{text}");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Apache Kafka as one KRaft node on loopback, and its Java tools.
+//! Apache Kafka as KRaft nodes on loopback, and its Java tools.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -78,17 +78,34 @@ impl KafkaBuilder {
 
     /// Writes and formats the broker's folder, and starts nothing.
     pub fn prepare(self) -> Kafka {
+        self.prepare_cluster(1).remove(0)
+    }
+
+    /// As [`KafkaBuilder::prepare`], for nodes with ids from 1 that are each broker and voter.
+    pub fn prepare_cluster(self, nodes: usize) -> Vec<Kafka> {
+        let reserve = |_| std::array::from_fn(|_| Port::reserve());
+        let ports: Vec<[Port; 3]> = (0..nodes).map(reserve).collect();
+        let voter =
+            |(id, [.., controller]): (i32, &[Port; 3])| format!("{id}@{}", controller.address());
+        let voters = Vec::from_iter((1..).zip(&ports).map(voter)).join(",");
+        let cluster = ClusterId::random().to_string();
+        (1..)
+            .zip(ports)
+            .map(|(id, ports)| self.prepare_node(&cluster, &voters, id, ports))
+            .collect()
+    }
+
+    fn prepare_node(&self, cluster: &str, voters: &str, id: i32, ports: [Port; 3]) -> Kafka {
         let dir = TempDir::with_prefix_in("kafka-", &self.parent).unwrap();
         let pki = Pki::create(dir.path());
         let keystore = [&pki.key, &pki.cert].map(|path| fs::read(path).unwrap()).concat();
         fs::write(dir.path().join("keystore.pem"), keystore).unwrap();
-        let ports: [Port; 3] = std::array::from_fn(|_| Port::reserve());
         let [plain, tls, controller] = ports.each_ref().map(Port::address);
         let (root, extra) = (dir.path().display(), &self.properties);
         let properties = format!(
             "process.roles=broker,controller
-node.id=1
-controller.quorum.voters=1@{controller}
+node.id={id}
+controller.quorum.voters={voters}
 controller.listener.names=CONTROLLER
 listeners=PLAINTEXT://{plain},SSL://{tls},CONTROLLER://{controller}
 advertised.listeners=PLAINTEXT://{plain},SSL://{tls}
@@ -103,10 +120,10 @@ transaction.state.log.min.isr=1
 group.initial.rebalance.delay.ms=0
 {extra}"
         );
-        let kafka = Kafka { process: None, jvm_options: self.jvm_options, dir, pki, ports };
+        let kafka = Kafka { process: None, jvm_options: self.jvm_options.clone(), dir, pki, ports };
         fs::write(kafka.config_file(), properties).unwrap();
         java_tool("kafka.tools.StorageTool")
-            .args(["format", "--cluster-id", &ClusterId::random().to_string(), "--config"])
+            .args(["format", "--cluster-id", cluster, "--config"])
             .arg(kafka.config_file())
             .run()
             .success();
@@ -151,8 +168,13 @@ impl Kafka {
     /// Starts the broker and waits until it serves. If it is running, it is killed first.
     pub fn restart(&mut self) {
         self.launch();
+        self.wait_ready();
+    }
+
+    /// Waits until the launched broker serves. In a cluster, that needs a quorum.
+    pub fn wait_ready(&mut self) {
         let address = self.address(Transport::Plain);
-        let process = self.process.as_mut().expect("it was just launched");
+        let process = self.process.as_mut().expect("the broker was launched");
         let serving = wait_within(3 * PATIENCE, || {
             assert!(process.status().is_none(), "Apache Kafka ended before it was ready");
             let mut connection = Connection::open(&address, None).ok()?;

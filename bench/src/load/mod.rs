@@ -29,17 +29,21 @@ pub enum Work {
     Produce,
     FetchPlaintext,
     FetchTls,
+    ProduceReplicated,
 }
 
 impl Work {
-    /// In the order of a turn.
-    pub const ALL: [Work; 3] = [Work::Produce, Work::FetchPlaintext, Work::FetchTls];
+    /// A turn on a single broker, in order.
+    pub const SINGLE: [Work; 3] = [Work::Produce, Work::FetchPlaintext, Work::FetchTls];
+    /// A turn on a cluster.
+    pub const REPLICATED: [Work; 1] = [Work::ProduceReplicated];
 
     pub fn name(self) -> &'static str {
         match self {
             Work::Produce => "Produce",
             Work::FetchPlaintext => "Fetch, plaintext",
             Work::FetchTls => "Fetch, TLS",
+            Work::ProduceReplicated => "Produce, 3 replicas",
         }
     }
 }
@@ -104,21 +108,27 @@ impl Load {
         }
     }
 
-    /// Opens the connections for `work`, handshakes included, so that they are not timed.
-    pub fn connect(broker: &dyn Broker, work: Work) -> Result<Vec<Link>> {
+    /// Opens a connection to each partition's leader, handshake included, so that it is not timed.
+    pub fn connect(leaders: &[&dyn Broker], work: Work) -> Result<Vec<Link>> {
         let transport = if work == Work::FetchTls { Transport::Tls } else { Transport::Plain };
-        let address = broker.address(transport);
-        let ca = (transport == Transport::Tls).then(|| broker.ca());
-        let open =
-            |_| Link::open(&address, ca).with_context(|| format!("cannot connect to {address}"));
-        (0..PARTITIONS).map(open).collect()
+        let open = |broker: &&dyn Broker| {
+            let address = broker.address(transport);
+            let ca = (transport == Transport::Tls).then(|| broker.ca());
+            Link::open(&address, ca).with_context(|| format!("cannot connect to {address}"))
+        };
+        leaders.iter().map(open).collect()
+    }
+
+    /// Where a partition ends once this load has filled it.
+    pub fn end_offset(&self) -> i64 {
+        self.offset_of(self.batches_per_partition)
     }
 
     /// Does `work` on every partition of `topic` at once. Produce needs an empty topic, and a
     /// fetch needs one that this load has filled.
     pub fn drive(&self, work: Work, topic: &str, links: &mut [Link]) -> Result<Tally> {
         let one = |partition, link| match work {
-            Work::Produce => produce::run(self, link, topic, partition),
+            Work::Produce | Work::ProduceReplicated => produce::run(self, link, topic, partition),
             Work::FetchPlaintext => fetch::run(self, link, topic, partition, self.plaintext_passes),
             Work::FetchTls => fetch::run(self, link, topic, partition, self.tls_passes),
         };
