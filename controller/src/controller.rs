@@ -181,7 +181,8 @@ impl Controller {
     }
 
     /// Tells the voters that this broker is alive, and unfences it if it was fenced meanwhile.
-    /// Returns only when the broker has registered again, here or on another machine.
+    /// Returns only when the broker has registered again, here or on another machine, or has been
+    /// removed.
     pub async fn heartbeats(&self, sender: Sender) -> Rejection {
         self.node.heartbeats(sender).await
     }
@@ -206,6 +207,17 @@ impl Controller {
         patience: Duration,
     ) -> Result<(), Rejection> {
         self.node.within(patience, self.node.ask_set_voter(node, voter)).await
+    }
+
+    /// Refuses the one node that can never be removed, before its replicas are moved in vain.
+    pub fn require_removable(&self, node: NodeId) -> Result<(), Rejection> {
+        self.node.require_other_voter(node)
+    }
+
+    /// Unregisters a broker that has no replica, and drops its node from the quorum, whether it
+    /// runs or not. A voter's removal is refused as by [`set_voter`](Self::set_voter).
+    pub async fn remove_node(&self, node: NodeId, patience: Duration) -> Result<(), Rejection> {
+        self.node.within(patience, self.node.ask_remove(node)).await
     }
 
     /// How many voters this node has heard from within a session, itself included.

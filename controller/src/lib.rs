@@ -6,6 +6,7 @@
 //! clock or random source, and consults no catalogue or policy that a later release may change.
 #![warn(missing_docs)]
 
+mod balance;
 mod cluster;
 mod command;
 mod controller;
@@ -16,6 +17,7 @@ mod raft;
 mod store;
 pub mod topic_config;
 
+pub use balance::PlannedMove;
 pub use cluster::{Member, QuorumStatus, recover_quorum};
 pub use command::*;
 pub use controller::{Controller, Options};

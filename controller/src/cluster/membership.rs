@@ -4,6 +4,7 @@
 //! begins as a learner, and gets a vote only when it has caught up.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use larch_protocol::NodeId;
 use serde::{Deserialize, Serialize};
@@ -12,11 +13,11 @@ use tokio::time::{Instant, sleep};
 use super::Node;
 use super::forward::misfit;
 use super::join::greet;
-use crate::Rejection;
 use crate::error::{rejection, require};
 use crate::peer::message::{LeaderRequest, Origin, Reply};
 use crate::raft::Regroup;
 use crate::store::format::{self, node_of};
+use crate::{Command, Rejection, UnregisterBroker};
 
 /// The quorum, as its leader sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +39,8 @@ pub struct Member {
     pub voter: bool,
     /// Whether it answers the leader, and holds nearly all of the log.
     pub caught_up: bool,
+    /// Whether its last heartbeat said that it cannot write its metadata.
+    pub metadata_full: bool,
 }
 
 impl From<&Origin> for format::Member {
@@ -45,6 +48,14 @@ impl From<&Origin> for format::Member {
         let address = origin.address.clone();
         format::Member { metadata_dir: Some(origin.metadata_dir), address, replaced: false }
     }
+}
+
+fn only_voter(node: NodeId) -> String {
+    format!("node {node} is the only voter; make another node a voter first")
+}
+
+fn stranger(node: NodeId) -> Rejection {
+    rejection!(BROKER_ID_NOT_REGISTERED, "no node with the id {node} has joined the cluster")
 }
 
 impl Node {
@@ -62,6 +73,25 @@ impl Node {
 
     pub async fn ask_set_voter(&self, node: NodeId, voter: bool) -> Result<(), Rejection> {
         match self.ask_leader(LeaderRequest::SetVoter(node, voter), true).await? {
+            Reply::Done => self.catch_up().await,
+            _ => Err(misfit()),
+        }
+    }
+
+    pub fn require_other_voter(&self, node: NodeId) -> Result<(), Rejection> {
+        let mut voters = self.quorum.members().voter_ids().into_iter().map(node_of);
+        require!(voters.any(|voter| voter != node), INVALID_REQUEST, "{}", only_voter(node));
+        Ok(())
+    }
+
+    pub async fn ask_remove(&self, node: NodeId) -> Result<(), Rejection> {
+        self.catch_up().await?;
+        if self.image().broker(node).is_none() {
+            self.quorum.members().holder_of(node).ok_or_else(|| stranger(node))?;
+        }
+        match self.ask_leader(LeaderRequest::Remove(node), true).await? {
+            // The removed node is sent nothing more.
+            Reply::Done if node == self.link.own.node => Ok(()),
             Reply::Done => self.catch_up().await,
             _ => Err(misfit()),
         }
@@ -85,6 +115,7 @@ impl Node {
             address: member.address,
             voter: voters.contains(&id),
             caught_up: caught_up.contains_key(&id),
+            metadata_full: self.sessions.is_full(node_of(id)),
         });
         QuorumStatus { leader: self.link.own.node, members: members.collect() }
     }
@@ -130,19 +161,14 @@ impl Node {
     pub(super) async fn set_voter(&self, node: NodeId, voter: bool) -> Result<Reply, Rejection> {
         let _turn = self.regrouping.lock().await;
         let members = self.quorum.members();
-        let id = members.holder_of(node).ok_or_else(|| {
-            rejection!(
-                BROKER_ID_NOT_REGISTERED,
-                "no node with the id {node} has joined the cluster"
-            )
-        })?;
+        let id = members.holder_of(node).ok_or_else(|| stranger(node))?;
         let mut voters = members.voters.last().cloned().unwrap_or_default();
         voters.retain(|&other| node_of(other) != node);
         voters.extend(voter.then_some(id));
         if members.voters == [voters.clone()] {
             return Ok(Reply::Done);
         }
-        require!(!voters.is_empty(), INVALID_REQUEST, "node {node} is the only voter");
+        require!(!voters.is_empty(), INVALID_REQUEST, "{}", only_voter(node));
         // A member that is well may be an instant behind.
         let deadline = Instant::now() + self.link.session_timeout / 2;
         while let Err(unready) = self.require_ready(&voters, voter.then_some(id)) {
@@ -153,6 +179,30 @@ impl Node {
         }
         self.quorum.regroup(Regroup::Voters(voters)).await?;
         tracing::info!("node {node} is now a {}", if voter { "voter" } else { "learner" });
+        Ok(Reply::Done)
+    }
+
+    /// Takes a node's vote, then its registration, then its place as a learner. Each step is
+    /// passed over if it is done, so any leader can finish what another began.
+    pub(super) async fn remove(&self, node: NodeId) -> Result<Reply, Rejection> {
+        self.image().require_no_replica_on(node)?;
+        if self.quorum.members().holder_of(node).is_some() {
+            self.set_voter(node, false).await?;
+        }
+        if node == self.link.own.node {
+            return Ok(Reply::Later("it has yet to hand over".into()));
+        }
+        let unregister = Command::UnregisterBroker(UnregisterBroker { node });
+        if let Reply::Written(_, Err(refusal)) = self.write(Arc::new(unregister)).await? {
+            return Err(refusal);
+        }
+        let _turn = self.regrouping.lock().await;
+        let members = self.quorum.members().nodes.into_keys();
+        let learners: BTreeSet<_> = members.filter(|&id| node_of(id) == node).collect();
+        if !learners.is_empty() {
+            self.quorum.regroup(Regroup::RemoveLearners(learners)).await?;
+            tracing::info!("node {node} is no longer a member of the cluster");
+        }
         Ok(Reply::Done)
     }
 

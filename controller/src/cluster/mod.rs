@@ -116,7 +116,7 @@ impl Node {
     pub async fn serve(&self, from: &Origin, request: Request) -> Result<Reply, String> {
         Ok(match request {
             Request::Hello => Reply::Hello(self.greeting()),
-            Request::Heartbeat(sender) => Reply::Heartbeat(self.hear(sender)),
+            Request::Heartbeat { sender, metadata_full } => self.hear(sender, metadata_full),
             Request::Raft(request) => self.quorum.serve(request).await?,
             Request::Leader(request) => tokio::select! {
                 reply = self.lead(from, request) => reply,
@@ -152,6 +152,7 @@ impl Node {
                 (Some(_), LeaderRequest::SetVoter(node, voter)) => {
                     self.set_voter(node, voter).await
                 }
+                (Some(_), LeaderRequest::Remove(node)) => self.remove(node).await,
                 (Some(index), _) => Ok(Reply::At(index)),
             },
         };

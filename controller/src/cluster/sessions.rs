@@ -18,34 +18,62 @@ use crate::error::rejection;
 use crate::peer::message::{Reply, Request};
 use crate::{Command, Image, Rejection, Sender, SetFenced};
 
-/// For each broker that is not fenced, its epoch and when it last showed life in it.
+/// A session for each broker that is not fenced.
 #[derive(Default)]
-pub(super) struct Sessions(Mutex<BTreeMap<NodeId, (BrokerEpoch, Instant)>>);
+pub(super) struct Sessions(Mutex<BTreeMap<NodeId, Session>>);
+
+struct Session {
+    epoch: BrokerEpoch,
+    /// When the broker last showed life in that epoch.
+    heard: Instant,
+    metadata_full: bool,
+}
 
 impl Sessions {
     /// Opens and ends sessions to match an image, and gives the brokers that have been silent.
     fn silent(&self, image: &Image, span: Duration) -> Vec<Sender> {
         let mut sessions = self.0.lock();
-        sessions.retain(|&node, (epoch, _)| {
-            image.broker(node).is_some_and(|broker| !broker.fenced && broker.epoch == *epoch)
+        sessions.retain(|&node, session| {
+            image.broker(node).is_some_and(|broker| !broker.fenced && broker.epoch == session.epoch)
         });
         for broker in image.brokers().filter(|broker| !broker.fenced) {
-            sessions.entry(broker.id).or_insert((broker.epoch, Instant::now()));
+            let new = Session { epoch: broker.epoch, heard: Instant::now(), metadata_full: false };
+            sessions.entry(broker.id).or_insert(new);
         }
-        let silent = sessions.iter().filter(|(_, (_, heard))| heard.elapsed() >= span);
-        silent.map(|(&node, &(epoch, _))| Sender { node, epoch }).collect()
+        let silent = sessions.iter().filter(|(_, session)| session.heard.elapsed() >= span);
+        silent.map(|(&node, session)| Sender { node, epoch: session.epoch }).collect()
+    }
+
+    pub(super) fn is_full(&self, node: NodeId) -> bool {
+        self.0.lock().get(&node).is_some_and(|session| session.metadata_full)
     }
 }
 
+fn superseded(Sender { node, epoch }: Sender, current: BrokerEpoch) -> Rejection {
+    rejection!(
+        STALE_BROKER_EPOCH,
+        "broker {node} has registered again, in epoch {current}; this process has epoch {epoch}"
+    )
+}
+
+fn removed(Sender { node, .. }: Sender) -> Rejection {
+    rejection!(BROKER_ID_NOT_REGISTERED, "an operator has removed broker {node} from the cluster")
+}
+
 impl Node {
-    /// Takes a heartbeat, and gives the epoch of the broker's latest registration.
-    pub(super) fn hear(&self, sender: Sender) -> Option<BrokerEpoch> {
-        if let Some((epoch, heard)) = self.sessions.0.lock().get_mut(&sender.node)
-            && *epoch == sender.epoch
+    /// Takes a heartbeat, and answers with the broker's latest registration.
+    pub(super) fn hear(&self, sender: Sender, metadata_full: bool) -> Reply {
+        if let Some(session) = self.sessions.0.lock().get_mut(&sender.node)
+            && session.epoch == sender.epoch
         {
-            *heard = Instant::now();
+            (session.heard, session.metadata_full) = (Instant::now(), metadata_full);
         }
-        self.image().broker(sender.node).map(|broker| broker.epoch)
+        let image = self.image();
+        match image.broker(sender.node) {
+            // An image that has yet to show the registration says nothing.
+            None if image.cluster.last_broker_epoch >= sender.epoch => Reply::Removed,
+            broker => Reply::Heartbeat(broker.map(|broker| broker.epoch)),
+        }
     }
 
     /// Runs on every node, so that a new leader knows who has been silent, and for how long.
@@ -85,19 +113,14 @@ impl Node {
     }
 
     pub async fn heartbeats(&self, sender: Sender) -> Rejection {
-        let Sender { node, epoch } = sender;
-        let current = tokio::select! {
-            current = self.beat_until_superseded(sender) => current,
-            current = self.unfence_until_superseded(sender) => current,
-        };
-        rejection!(
-            STALE_BROKER_EPOCH,
-            "broker {node} has registered again, in epoch {current}; this process has epoch {epoch}"
-        )
+        tokio::select! {
+            why = self.beat_until_superseded(sender) => why,
+            why = self.unfence_until_superseded(sender) => why,
+        }
     }
 
-    /// The voters' answers tell a node that was replaced, and so gets no more images.
-    async fn beat_until_superseded(&self, sender: Sender) -> BrokerEpoch {
+    /// The voters' answers tell a node that was replaced or removed, and so gets no more images.
+    async fn beat_until_superseded(&self, sender: Sender) -> Rejection {
         if self.link.peers.is_none() {
             return std::future::pending().await;
         }
@@ -108,17 +131,22 @@ impl Node {
             tokio::select! {
                 _ = beats.tick(), if !*self.stopping.borrow() => {}
                 Some(reply) = calls.next() => match reply {
-                    Ok(Reply::Heartbeat(Some(current))) if current > sender.epoch => return current,
+                    Ok(Reply::Heartbeat(Some(current))) if current > sender.epoch => {
+                        return superseded(sender, current);
+                    }
+                    Ok(Reply::Removed) => return removed(sender),
                     _ => continue,
                 },
                 else => std::future::pending().await,
             }
-            self.hear(sender);
+            let metadata_full = self.is_stalled();
+            self.hear(sender, metadata_full);
             let members = self.quorum.members();
             let voters = members.voter_ids();
             for (id, member) in members.nodes {
                 if voters.contains(&id) && id != link.own.id() {
-                    let (request, patience) = (Request::Heartbeat(sender), link.session_timeout);
+                    let request = Request::Heartbeat { sender, metadata_full };
+                    let patience = link.session_timeout;
                     calls.push(
                         async move { link.call_member(id, &member, request, patience).await },
                     );
@@ -127,12 +155,14 @@ impl Node {
         }
     }
 
-    async fn unfence_until_superseded(&self, sender: Sender) -> BrokerEpoch {
+    async fn unfence_until_superseded(&self, sender: Sender) -> Rejection {
         let mut images = self.images.clone();
         loop {
             let broker = images.borrow_and_update().broker(sender.node).cloned();
             match broker {
-                Some(broker) if broker.epoch > sender.epoch => return broker.epoch,
+                Some(broker) if broker.epoch > sender.epoch => {
+                    return superseded(sender, broker.epoch);
+                }
                 Some(broker) if broker.fenced => {
                     let unfence = self.propose(SetFenced { sender, fenced: false });
                     if self.within(self.link.session_timeout, unfence).await.is_ok() {

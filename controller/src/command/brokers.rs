@@ -71,7 +71,8 @@ impl RegisterBroker {
         image.cluster.last_broker_epoch.0 += 1;
         let epoch = image.cluster.last_broker_epoch;
         let RegisterBroker { rack, listeners, peer_address, formats, .. } = self.clone();
-        let throttle = image.broker(node).map(|known| known.throttle).unwrap_or_default();
+        let (throttle, draining) =
+            image.broker(node).map(|known| (known.throttle, known.draining)).unwrap_or_default();
         image.put_broker(Broker {
             id: node,
             epoch,
@@ -80,6 +81,7 @@ impl RegisterBroker {
             listeners,
             peer_address,
             throttle,
+            draining,
             formats,
             dirs,
         });

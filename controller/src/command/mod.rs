@@ -12,6 +12,7 @@ mod configs;
 mod election;
 mod fencing;
 mod leaders;
+mod operator;
 mod placement;
 mod reassign;
 mod replicas;
@@ -27,7 +28,7 @@ use std::ops::Range;
 use larch_protocol::{BrokerEpoch, ClusterId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{rejection, require};
+use crate::error::require;
 use crate::{Broker, Image, Rejection};
 
 pub use brokers::*;
@@ -35,6 +36,7 @@ pub use configs::{AlterConfigs, ConfigChange, ConfigEdit, ConfigOp};
 pub(crate) use fencing::RecoverQuorum;
 pub use fencing::SetFenced;
 pub use leaders::{ElectLeaders, Election};
+pub use operator::{RaiseFormat, SetDraining, SetThrottle, UnregisterBroker};
 pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
 pub use reassign::Reassign;
 pub use replicas::*;
@@ -235,6 +237,10 @@ commands! {
     RecoverQuorum -> (),
     ElectLeaders -> Each,
     Reassign -> Each,
+    SetThrottle -> (),
+    SetDraining -> (),
+    UnregisterBroker -> (),
+    RaiseFormat -> (),
 }
 
 impl Command {
@@ -251,7 +257,15 @@ impl Command {
     /// Whether it may be sent again when nobody knows if it took effect.
     pub(crate) fn may_repeat(&self) -> bool {
         use Command::*;
-        matches!(self, RegisterBroker(_) | AllocateProducerIds(_) | SetFenced(_))
+        matches!(
+            self,
+            RegisterBroker(_)
+                | AllocateProducerIds(_)
+                | SetFenced(_)
+                | SetThrottle(_)
+                | SetDraining(_)
+                | RaiseFormat(_)
+        )
     }
 }
 
@@ -273,9 +287,7 @@ pub struct Sender {
 impl Sender {
     fn broker(self, image: &Image) -> Result<&Broker, Rejection> {
         let Sender { node, epoch } = self;
-        let broker = image
-            .broker(node)
-            .ok_or_else(|| rejection!(BROKER_ID_NOT_REGISTERED, "no broker has the id {node}"))?;
+        let broker = image.registered(node)?;
         let current = broker.epoch;
         require!(
             current == epoch,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use larch_protocol::NodeId;
 
 use crate::error::{rejection, require};
-use crate::{Image, Rejection};
+use crate::{Fitness, Image, Rejection};
 
 /// The most partitions that one topic may have.
 pub const PARTITIONS_PER_TOPIC_MAX: usize = 10_000;
@@ -74,59 +74,101 @@ pub(super) fn require_room(image: &Image, from: usize, to: usize) -> Result<(), 
     Ok(())
 }
 
-/// Deals partitions round the brokers. It goes on from where the cluster's partition count
-/// points, so that topics of one partition do not all land on the same broker. A fenced broker
-/// gets a replica only when the others are too few.
+/// Deals partitions round the brokers that are not draining. It goes on from where the cluster's
+/// partition count points, so that topics of one partition do not all land on the same broker.
 pub(super) fn spread(
     image: &Image,
     count: usize,
     replicas: usize,
 ) -> Result<Assignment, Rejection> {
-    let ring = alternating_racks(image);
+    let (ring, registered) = (ring(image), image.brokers().len());
     require!(replicas > 0, INVALID_REPLICATION_FACTOR, "the replication factor must be at least 1");
+    require!(
+        replicas <= registered,
+        INVALID_REPLICATION_FACTOR,
+        "the replication factor {replicas} is more than the number of registered brokers, \
+         {registered}"
+    );
     require!(
         replicas <= ring.len(),
         INVALID_REPLICATION_FACTOR,
-        "the replication factor {replicas} is more than the number of registered brokers, {}",
+        "the replication factor {replicas} is more than the number of brokers that are not \
+         draining, {}",
         ring.len()
     );
-    let is_fenced = |node: &NodeId| image.broker(*node).is_some_and(|broker| broker.fenced);
-    let (fenced, live): (Vec<_>, Vec<_>) = ring.into_iter().partition(is_fenced);
-    let brokers = |first| from(&live, first).chain(from(&fenced, first)).take(replicas).collect();
+    let leaders = ring.iter().take_while(|seat| seat.fitness == ring[0].fitness).count();
+    let brokers = |n| deal(&ring, n % leaders, n / leaders, replicas);
     Ok((image.partition_count()..).take(count).map(brokers).collect())
 }
 
-/// Once round a ring.
-fn from(ring: &[NodeId], first: usize) -> impl Iterator<Item = NodeId> {
-    (first..first + ring.len()).map(|at| ring[at % ring.len()])
+/// A broker's place in the ring.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Seat {
+    fitness: Fitness,
+    /// How many of its rack come before it.
+    rank: usize,
+    /// Racks are numbered from 0.
+    rack: usize,
+    node: NodeId,
 }
 
-/// The first broker of every rack, then the second of every rack, and so on.
-fn alternating_racks(image: &Image) -> Vec<NodeId> {
-    let mut seen = BTreeMap::new();
-    let mut ranked = Vec::new();
-    for broker in image.brokers() {
-        let rank = seen.entry(&broker.rack).or_insert(0usize);
-        *rank += 1;
-        ranked.push((*rank, &broker.rack, broker.id));
+/// The first broker of every rack, then the second of every rack, and so on; the unfit come last.
+fn ring(image: &Image) -> Vec<Seat> {
+    let (mut racks, mut ranks, mut ring) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    for broker in image.brokers().filter(|broker| !broker.draining) {
+        let (fitness, next) = (broker.fitness(), racks.len());
+        let rack = *racks.entry(&broker.rack).or_insert(next);
+        let rank = *ranks.entry((fitness, rack)).and_modify(|rank| *rank += 1).or_insert(0);
+        ring.push(Seat { fitness, rank, rack, node: broker.id });
     }
-    ranked.sort();
-    ranked.into_iter().map(|(_, _, node)| node).collect()
+    ring.sort();
+    ring
 }
 
-/// Checks one partition of an explicit assignment.
+/// One partition's brokers. Each follower is among the fittest that are left, and of those in a
+/// rack with the fewest replicas so far. The choice among equals turns with each round, so one
+/// broker's leaderships fall to different successors.
+fn deal(ring: &[Seat], leader: usize, round: usize, replicas: usize) -> Vec<NodeId> {
+    let mut left: Vec<_> = ring[leader + 1..].iter().chain(&ring[..leader]).collect();
+    let (mut chosen, mut in_rack) = (vec![&ring[leader]], vec![0usize; ring.len()]);
+    in_rack[ring[leader].rack] += 1;
+    let mut successors = None;
+    while chosen.len() < replicas {
+        let cost = |seat: &Seat| (seat.fitness, in_rack[seat.rack]);
+        let least = left.iter().map(|seat| cost(seat)).min();
+        let best: Vec<_> = (0..left.len()).filter(|&at| Some(cost(left[at])) == least).collect();
+        successors.get_or_insert(best.len());
+        let seat = left.remove(best[round % best.len()]);
+        in_rack[seat.rack] += 1;
+        chosen.push(seat);
+    }
+    // Else a rack's only broker would succeed every leader of the other racks.
+    if let Some(successors) = successors {
+        chosen[1..].rotate_left(round / successors % (replicas - 1));
+    }
+    chosen.into_iter().map(|seat| seat.node).collect()
+}
+
+/// Checks one new partition of an explicit assignment.
 pub(super) fn checked(
     image: &Image,
     brokers: &[i32],
     replicas: usize,
 ) -> Result<Vec<NodeId>, Rejection> {
-    require!(!brokers.is_empty(), INVALID_REPLICA_ASSIGNMENT, "a partition needs a replica");
+    let nodes = registered(image, brokers)?;
     require!(
-        brokers.len() == replicas,
+        nodes.len() == replicas,
         INVALID_REPLICA_ASSIGNMENT,
         "every partition needs the same number of replicas: {replicas}, not {}",
-        brokers.len()
+        nodes.len()
     );
+    require_not_draining(image, &nodes)?;
+    Ok(nodes)
+}
+
+/// Checks that a request names registered brokers for a partition: at least one, and none twice.
+pub(super) fn registered(image: &Image, brokers: &[i32]) -> Result<Vec<NodeId>, Rejection> {
+    require!(!brokers.is_empty(), INVALID_REPLICA_ASSIGNMENT, "a partition needs a replica");
     let mut nodes = Vec::new();
     for &id in brokers {
         let node = NodeId::from_wire(id).filter(|&node| image.broker(node).is_some());
@@ -140,4 +182,18 @@ pub(super) fn checked(
         nodes.push(node);
     }
     Ok(nodes)
+}
+
+pub(super) fn require_not_draining<'a>(
+    image: &Image,
+    nodes: impl IntoIterator<Item = &'a NodeId>,
+) -> Result<(), Rejection> {
+    for &node in nodes {
+        require!(
+            !image.registered(node)?.draining,
+            INVALID_REPLICA_ASSIGNMENT,
+            "broker {node} is draining, and takes no new replica until it is undrained"
+        );
+    }
+    Ok(())
 }

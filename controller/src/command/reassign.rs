@@ -23,7 +23,10 @@ impl Reassign {
         let change = |(id, target): &(PartitionId, Option<Vec<i32>>)| {
             image.edit_partition(*id, |image, partition| match target {
                 Some(target) => {
-                    partition.reassign(placement::checked(image, target, target.len())?);
+                    let target = placement::registered(image, target)?;
+                    let added = target.iter().filter(|&&node| partition.replica(node).is_none());
+                    placement::require_not_draining(image, added)?;
+                    partition.reassign(target);
                     Ok(Epoch::Keep)
                 }
                 None => partition.cancel_reassignment(),

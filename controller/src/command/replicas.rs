@@ -141,13 +141,7 @@ pub struct ConfirmDeleted {
 impl ConfirmDeleted {
     pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
         self.sender.broker(image)?;
-        for id in &self.topics {
-            let Some(tombstone) = image.deleted.get_mut(id) else { continue };
-            tombstone.awaiting.remove(&self.sender.node);
-            if tombstone.awaiting.is_empty() {
-                image.deleted.remove_mut(id);
-            }
-        }
+        self.topics.iter().for_each(|&id| image.stop_awaiting(id, self.sender.node));
         Ok(())
     }
 }

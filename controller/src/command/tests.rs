@@ -94,6 +94,10 @@ fn one_of_each() -> Vec<Command> {
         Command::ChangeTopicsAt(0, vec![TopicChange::Delete { id }]),
         Command::SetFenced(SetFenced { sender, fenced: true }),
         Command::RecoverQuorum(RecoverQuorum { survivor: node }),
+        Command::SetThrottle(SetThrottle { node, leader: Some(Some(7)), follower: Some(None) }),
+        Command::SetDraining(SetDraining { node, draining: true }),
+        Command::UnregisterBroker(UnregisterBroker { node: NodeId(3) }),
+        Command::RaiseFormat(RaiseFormat { version: 2 }),
     ]
 }
 
@@ -117,6 +121,6 @@ fn version_1_is_written_and_replayed_as_it_always_was() {
     assert_eq!(decode::<Snapshot>(&encode(&snapshot)).unwrap().0, snapshot);
     assert_eq!(
         [checksum(&encode(&record)), checksum(&encode(&snapshot))],
-        [1_012_597_003, 3_623_989_266]
+        [3_408_730_341, 1_661_531_529]
     );
 }

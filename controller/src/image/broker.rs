@@ -23,6 +23,8 @@ pub struct Broker {
     pub peer_address: Option<String>,
     /// What an operator has set for it. Outlasts registration.
     pub throttle: Throttle,
+    /// An operator wants it emptied, so it gets no new replica. Outlasts registration.
+    pub draining: bool,
     /// The cluster format versions that it supports.
     pub formats: RangeInclusive<u16>,
     /// Its log directories. Those that it no longer lists come last.
@@ -40,6 +42,19 @@ impl Broker {
         !self.dirs.is_empty() && self.dirs.iter().all(LogDir::is_offline)
     }
 
+    /// How well it could keep one more replica.
+    pub(crate) fn fitness(&self) -> Fitness {
+        let has_room =
+            |it: &LogDir| it.state == DirState::Online && !it.is_offline() && !it.draining;
+        if self.fenced || self.has_only_offline_dirs() {
+            Fitness::OutOfService
+        } else if self.dirs.is_empty() || self.dirs.iter().any(has_room) {
+            Fitness::Fit
+        } else {
+            Fitness::NoRoom
+        }
+    }
+
     /// The log directory with this id.
     pub fn dir(&self, id: DirId) -> Option<&LogDir> {
         self.dirs.iter().find(|dir| dir.id == id)
@@ -49,6 +64,14 @@ impl Broker {
     pub fn dir_at(&self, path: &str) -> Option<&LogDir> {
         self.dirs.iter().find(|dir| dir.path == path)
     }
+}
+
+/// The best comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fitness {
+    Fit,
+    NoRoom,
+    OutOfService,
 }
 
 /// Limits on the bytes a second with which new replicas are filled, below the broker's own.

@@ -17,6 +17,9 @@ use larch_protocol::{BrokerEpoch, ClusterId, NodeId, PartitionId, ProducerId, To
 use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
+use crate::Rejection;
+use crate::error::rejection;
+
 pub use broker::*;
 pub use partition::*;
 pub use topic::*;
@@ -40,7 +43,8 @@ pub(crate) struct Cluster {
     pub format_version: u16,
     pub last_broker_epoch: BrokerEpoch,
     pub next_producer_id: ProducerId,
-    /// How many plans have changed topics. A plan takes effect only on the revision that it saw.
+    /// Rises when topics, or the brokers that they may be placed on, change. A plan takes effect
+    /// only on the revision that it saw.
     pub topics_revision: u64,
 }
 
@@ -59,6 +63,12 @@ impl Image {
     /// A registered broker.
     pub fn broker(&self, node: NodeId) -> Option<&Arc<Broker>> {
         self.brokers.get(&node)
+    }
+
+    /// A broker, or Kafka's error for one that is not registered.
+    pub fn registered(&self, node: NodeId) -> Result<&Broker, Rejection> {
+        let missing = || rejection!(BROKER_ID_NOT_REGISTERED, "no broker has the id {node}");
+        self.broker(node).map(Arc::as_ref).ok_or_else(missing)
     }
 
     /// The registered brokers, by id.
@@ -153,6 +163,19 @@ impl Image {
             partition.partition_epoch += 1;
             Arc::make_mut(topic).partitions[id.index.0 as usize] = partition;
         }
+    }
+
+    /// Takes a broker off a tombstone, which goes with the last of them.
+    pub(crate) fn stop_awaiting(&mut self, topic: TopicId, node: NodeId) {
+        let Some(tombstone) = self.deleted.get_mut(&topic) else { return };
+        tombstone.awaiting.remove(&node);
+        if tombstone.awaiting.is_empty() {
+            self.deleted.remove_mut(&topic);
+        }
+    }
+
+    pub(crate) fn remove_broker(&mut self, node: NodeId) {
+        Arc::make_mut(&mut self.brokers).remove(&node);
     }
 
     pub(crate) fn put_broker(&mut self, broker: Broker) {

@@ -39,6 +39,11 @@ impl Partition {
         self.replicas.iter().map(|replica| replica.node)
     }
 
+    /// The brokers that it has once any pending reassignment has ended.
+    pub fn target(&self) -> Vec<NodeId> {
+        self.reassignment.as_ref().map_or_else(|| self.nodes().collect(), |it| it.target.clone())
+    }
+
     /// How many replicas it has, leaving out those that a reassignment is adding.
     pub fn replication_factor(&self) -> usize {
         self.reassignment.as_ref().map_or(self.replicas.len(), |it| it.original.len())

@@ -53,7 +53,7 @@ pub struct Response {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Request {
     Hello,
-    Heartbeat(Sender),
+    Heartbeat { sender: Sender, metadata_full: bool },
     Raft(RaftRequest),
     Leader(LeaderRequest),
 }
@@ -75,6 +75,7 @@ pub enum LeaderRequest {
     Write(Arc<Command>),
     Status,
     SetVoter(NodeId, bool),
+    Remove(NodeId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -101,6 +102,8 @@ pub enum Reply {
     Status(QuorumStatus),
     /// The live node at this address has the sender's node id.
     IdInUse(String),
+    /// The broker that sent a heartbeat has been removed since it registered.
+    Removed,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -8,6 +8,8 @@ use crate::Topic;
 pub enum Source {
     /// The topic itself.
     Topic = 1,
+    /// A change to the broker at run time.
+    DynamicBroker = 2,
     /// The broker's config file.
     StaticBroker = 4,
     /// The catalogue.

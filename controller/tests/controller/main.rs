@@ -2,7 +2,10 @@
 
 mod configs;
 mod lifecycle;
+mod operator;
+mod placement;
 mod quorum;
+mod replication;
 mod rules;
 
 use std::sync::Arc;
@@ -98,5 +101,27 @@ impl Cluster {
 
     fn create(&mut self, topic: NewTopic) -> Result<Arc<Topic>, Rejection> {
         self.apply(creation([topic]))?.remove(0)
+    }
+
+    /// A topic of one partition, with a replica in the first directory of each of `nodes`.
+    fn placed_on(&mut self, name: &str, nodes: &[i32], configs: &[(&str, &str)]) -> PartitionId {
+        let (placement, configs) = (Placement::Assigned(vec![(0, nodes.to_vec())]), pairs(configs));
+        let created = self.create(NewTopic { placement, configs, ..topic(name, 0, 0) });
+        let id = first_partition(&created.unwrap());
+        for &node in nodes {
+            let sender = self.brokers[node as usize - 1];
+            let replicas = vec![(id, dir(10 * node as u8))];
+            assert_eq!(self.apply(RecordReplicaDirs { sender, replicas }), Ok(vec![Ok(())]));
+        }
+        id
+    }
+
+    fn set_state(&mut self, n: u8, state: DirState) {
+        let sender = self.brokers[usize::from(n / 10 - 1)];
+        self.apply(SetDirState { sender, dir: dir(n), state }).unwrap();
+    }
+
+    fn fence(&mut self, node: u32) {
+        self.apply(SetFenced { sender: self.brokers[node as usize - 1], fenced: true }).unwrap();
     }
 }

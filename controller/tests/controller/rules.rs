@@ -7,20 +7,7 @@ use crate::*;
 impl Cluster {
     /// A topic of one partition, with a replica in every broker's first directory.
     fn placed(&mut self, name: &str) -> PartitionId {
-        let nodes = self.brokers.iter().map(|sender| sender.node.to_wire()).collect();
-        let placement = Placement::Assigned(vec![(0, nodes)]);
-        let id =
-            first_partition(&self.create(NewTopic { placement, ..topic(name, 0, 0) }).unwrap());
-        for sender in self.brokers.clone() {
-            let replicas = vec![(id, dir(10 * sender.node.0 as u8))];
-            assert_eq!(self.apply(RecordReplicaDirs { sender, replicas }), Ok(vec![Ok(())]));
-        }
-        id
-    }
-
-    fn set_state(&mut self, n: u8, state: DirState) {
-        let sender = self.brokers[usize::from(n / 10 - 1)];
-        self.apply(SetDirState { sender, dir: dir(n), state }).unwrap();
+        self.placed_on(name, &Vec::from_iter(1..=self.brokers.len() as i32), &[])
     }
 
     /// The leader and its epoch.

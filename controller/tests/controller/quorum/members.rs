@@ -207,8 +207,42 @@ async fn a_leader_whose_volume_is_full_hands_over() {
     other.create("first", other.machine.node).await;
     other.create("second", other.machine.node).await;
     assert_ne!(other.status().await.leader, leader.sender.node);
+    let shown = |it: Member| it.metadata_full == (it.node == leader.sender.node);
+    let told = async {
+        while !other.status().await.members.into_iter().all(shown) {
+            sleep(SESSION / 10).await;
+        }
+    };
+    timeout(PATIENCE, told).await.expect("the status never showed which volume is full");
 
     leader.machine.disk.set_capacity(1 << 40);
     leader.create("third", leader.machine.node).await;
     assert!(leader.has("second"));
+}
+
+#[tokio::test]
+async fn a_dead_voter_is_removed_once_it_has_no_replica() {
+    let [leader, other, dead] = cluster().await;
+    let node = dead.sender.node;
+    leader.create("t", node.0).await;
+    dead.power_cut().await;
+    let remove = || other.controller.remove_node(node, PATIENCE);
+    assert!(remove().await.unwrap_err().message.contains("still has a replica of t:0"));
+    other.insist(deletion("t")).await;
+    remove().await.unwrap();
+    other.await_members(&[leader.machine.node, other.machine.node], &[]).await;
+    assert!(other.controller.image().broker(node).is_none());
+    assert_eq!(code(&remove().await), ErrorCode::BROKER_ID_NOT_REGISTERED);
+}
+
+#[tokio::test]
+async fn a_removed_leader_hands_over_is_told_and_returns_as_a_learner() {
+    let [mut leader, other, third] = cluster().await;
+    let (node, rest) = (leader.sender.node, [other.machine.node, third.machine.node]);
+    other.controller.remove_node(node, PATIENCE).await.unwrap();
+    let why = timeout(PATIENCE, &mut leader.heartbeats).await.unwrap().unwrap();
+    assert_eq!(why.code, ErrorCode::BROKER_ID_NOT_REGISTERED);
+    other.await_members(&rest, &[]).await;
+    let _returned = leader.power_cut().await.start().await;
+    other.await_members(&rest, &[node.0]).await;
 }
