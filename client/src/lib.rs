@@ -40,7 +40,10 @@ mod producer;
 mod retry;
 mod trust;
 
-pub use admin::{Admin, ConfigEntry, ConfigSource, NewTopic, TopicDescription};
+pub use admin::{
+    Admin, Candidates, ConfigEntry, ConfigSource, NewTopic, Progress, Reassignment,
+    TopicDescription,
+};
 pub use client::Client;
 pub use config::{ClientConfig, Tls};
 pub use connection::Connection;
@@ -48,6 +51,7 @@ pub use consumer::{ConsumedRecord, Consumer, ConsumerConfig, Start};
 pub use error::{Error, Result};
 pub use larch_protocol::admin::{
     Cluster as ClusterStatus, DamagedRange, Dir as LogDir, DirReplica, Node as ClusterNode,
+    PartitionMove,
 };
 pub use larch_protocol::compression::Codec;
 pub use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, TopicId};

@@ -37,14 +37,32 @@ pub enum Command {
     MoveReplica { topic: String, partition: PartitionIndex, path: String },
     /// Ends a replica's move, if it has one.
     CancelMove { topic: String, partition: PartitionIndex },
-    /// Makes the broker lead a partition, under a new leader epoch.
-    Elect { topic: String, partition: PartitionIndex },
+    /// Makes an in-sync replica lead under a new leader epoch, or with `unclean` any replica of a
+    /// partition that has no leader. Without `leader`, it is the asked broker's.
+    Elect {
+        topic: String,
+        partition: PartitionIndex,
+        leader: Option<NodeId>,
+        #[serde(default)]
+        unclean: bool,
+    },
     /// Changes nothing, and fills in [`Outcome::cluster`].
     DescribeCluster,
     /// Makes a learner a voter.
     AddVoter { node: NodeId },
     /// Makes a voter a learner.
     RemoveVoter { node: NodeId },
+    /// Keeps new replicas off a broker, and begins to move its own away.
+    DrainBroker { node: NodeId },
+    /// Lets a broker take replicas again.
+    UndrainBroker { node: NodeId },
+    /// Drains a broker if it has replicas, and else drops it from the cluster.
+    RemoveBroker { node: NodeId },
+    /// Begins the moves that even the brokers out, or only plans them.
+    Rebalance { dry_run: bool },
+    /// Raises the cluster's format version, by default to the newest, and fills in
+    /// [`Outcome::cluster`].
+    Upgrade { version: Option<u16> },
 }
 
 /// The outcome of a [`Command`].
@@ -56,9 +74,27 @@ pub struct Outcome {
     pub message: Option<String>,
     /// The broker's directories, after the command.
     pub dirs: Vec<Dir>,
-    /// The cluster as its controller sees it, after a command that concerns it.
+    /// The cluster as its controller sees it, for the commands that say so.
     #[serde(default)]
     pub cluster: Option<Cluster>,
+    /// The moves of a drain, a removal or a rebalance.
+    #[serde(default)]
+    pub moves: Vec<PartitionMove>,
+}
+
+/// A change to a partition's brokers, or only to their order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PartitionMove {
+    /// Its topic.
+    pub topic: String,
+    /// Its number.
+    pub partition: PartitionIndex,
+    /// The brokers that it had.
+    pub from: Vec<NodeId>,
+    /// Those that it is to have, the preferred leader first.
+    pub to: Vec<NodeId>,
 }
 
 /// A cluster's nodes, and the partitions that need attention.
@@ -78,7 +114,7 @@ pub struct Cluster {
     pub partitions: u64,
     /// How many of them have no leader.
     pub leaderless: u64,
-    /// How many have a replica outside the in-sync set.
+    /// How many have a replica that is outside the in-sync set, or doubted.
     pub under_replicated: u64,
 }
 
@@ -97,6 +133,14 @@ pub struct Node {
     pub fenced: bool,
     /// Whether it is in touch with the controller, and holds the current metadata.
     pub caught_up: bool,
+    /// Whether it cannot write its metadata, for lack of room.
+    pub metadata_full: bool,
+    /// Whether its broker is being emptied.
+    pub draining: bool,
+    /// How many replicas it has.
+    pub replicas: u64,
+    /// How many of them lead.
+    pub leads: u64,
 }
 
 /// A log directory.

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use larch_controller::{ElectLeaders, Election, Rejection};
+use larch_controller::{ElectLeaders, Election, Rejection, SetDraining};
 use larch_protocol::admin::{
-    Cluster, Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
+    Cluster, Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse,
+    Outcome, PartitionMove,
 };
-use larch_protocol::{ErrorCode, Offset, PartitionIndex, message};
+use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, message};
 
 use super::placed::{Placed, move_replica, partition, placed};
 use super::{Client, quorum};
@@ -27,30 +28,41 @@ pub async fn admin(
             Err(Rejection::new(ErrorCode::INVALID_REQUEST, format!("unknown command: {why:.200}")))
         }
     };
-    let (error, message, cluster) = match outcome {
-        Ok(cluster) => (ErrorCode::NONE, None, cluster),
-        Err(refusal) => (refusal.code, Some(refusal.message), None),
+    let (error, message, (cluster, moves)) = match outcome {
+        Ok(told) => (ErrorCode::NONE, None, told),
+        Err(refusal) => (refusal.code, Some(refusal.message), Default::default()),
     };
-    LarchAdminResponse::new(&Outcome { error, message, dirs: list(broker), cluster })
+    LarchAdminResponse::new(&Outcome { error, message, dirs: list(broker), cluster, moves })
 }
 
-/// Gives the cluster after a command that concerns it.
-async fn obey_any(broker: &Broker, command: Command) -> Result<Option<Cluster>, Rejection> {
-    match command {
-        Command::DescribeCluster => {}
-        Command::AddVoter { node } => {
-            broker.controller.set_voter(node, true, CONTROLLER_PATIENCE).await?
+/// Gives the cluster or the moves, for the commands that have them.
+async fn obey_any(
+    broker: &Broker,
+    command: Command,
+) -> Result<(Option<Cluster>, Vec<PartitionMove>), Rejection> {
+    let described = async || Ok((Some(quorum::describe(broker).await?), Vec::new()));
+    let moves = match command {
+        Command::DescribeCluster => return described().await,
+        Command::Upgrade { version } => {
+            quorum::upgrade(broker, version).await?;
+            return described().await;
         }
-        Command::RemoveVoter { node } => {
-            broker.controller.set_voter(node, false, CONTROLLER_PATIENCE).await?
-        }
-        other => return obey(broker, other).await.map(|()| None),
-    }
-    quorum::describe(broker).await.map(Some)
+        Command::DrainBroker { node } => quorum::drain(broker, node).await?,
+        Command::RemoveBroker { node } => quorum::remove(broker, node).await?,
+        Command::Rebalance { dry_run } => quorum::rebalance(broker, dry_run).await?,
+        other => obey(broker, other).await.map(|()| Vec::new())?,
+    };
+    Ok((None, moves))
 }
 
 async fn obey(broker: &Broker, command: Command) -> Result<(), Rejection> {
+    let set_voter = |node, voter| broker.controller.set_voter(node, voter, CONTROLLER_PATIENCE);
     match command {
+        Command::AddVoter { node } => set_voter(node, true).await,
+        Command::RemoveVoter { node } => set_voter(node, false).await,
+        Command::UndrainBroker { node } => {
+            broker.propose(SetDraining { node, draining: false }).await
+        }
         Command::ListDirs => Ok(()),
         Command::OnlineDir { path, new: false } => operator::online(broker, &path).await,
         Command::OnlineDir { path, new: true } => operator::replace(broker, &path).await,
@@ -63,21 +75,37 @@ async fn obey(broker: &Broker, command: Command) -> Result<(), Rejection> {
         Command::CancelMove { topic, partition: index } => {
             moves::cancel(broker, partition(broker, &topic, index)?).await
         }
-        Command::Elect { topic, partition: index } => elect(broker, &topic, index).await,
+        Command::Elect { topic, partition: index, leader, unclean } => {
+            elect(broker, &topic, index, leader.unwrap_or(broker.node()), unclean).await
+        }
         other => {
             Err(Rejection::new(ErrorCode::INVALID_REQUEST, format!("{other:?} is not served")))
         }
     }
 }
 
-async fn elect(broker: &Broker, topic: &str, index: PartitionIndex) -> Result<(), Rejection> {
+async fn elect(
+    broker: &Broker,
+    topic: &str,
+    index: PartitionIndex,
+    leader: NodeId,
+    unclean: bool,
+) -> Result<(), Rejection> {
     let id = partition(broker, topic, index)?;
-    if broker.image().partition(id).is_some_and(|it| replica::is_lost(broker, id, it)) {
+    // The broker knows of its own disk's failure before the metadata does.
+    if leader == broker.node()
+        && !unclean
+        && broker.image().partition(id).is_some_and(|it| replica::is_lost(broker, id, it))
+    {
         let why = format!("the replica on broker {} is offline", broker.node());
         return Err(Rejection::new(ErrorCode::KAFKA_STORAGE_ERROR, why));
     }
-    let elect = ElectLeaders { partitions: vec![(id, Election::Of(broker.node()))] };
+    let election = if unclean { Election::Unclean(Some(leader)) } else { Election::Of(leader) };
+    let elect = ElectLeaders { partitions: vec![(id, election)] };
     broker.propose(elect).await?.into_iter().collect::<Result<(), _>>()?;
+    if unclean {
+        tracing::warn!("{topic}:{index} has a leader by an unclean election");
+    }
     let settled = replica::settled(broker, |name| name == topic);
     let _in_time_or_not = tokio::time::timeout(CONTROLLER_PATIENCE, settled).await;
     Ok(())

@@ -1,5 +1,6 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use larch_controller::topic_config::{self, CATALOGUE, ConfigType, Described, Source};
@@ -18,7 +19,7 @@ use larch_protocol::wire::{
 use larch_protocol::{ErrorCode, message, topic_name};
 
 use super::topics::{Plan, owned};
-use super::{Client, verdict};
+use super::{Client, throttle, verdict};
 use crate::broker::Broker;
 
 const TOPIC: i8 = 2;
@@ -35,7 +36,7 @@ pub async fn describe(
     request: DescribeConfigsRequest,
     _version: i16,
 ) -> DescribeConfigsResponse {
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     let fresh =
         |it: &&DescribeConfigsResource| seen.insert((it.resource_type, it.resource_name.clone()));
     let results = request.resources.iter().filter(fresh).map(|resource| {
@@ -74,8 +75,18 @@ fn entries(broker: &Broker, resource: &DescribeConfigsResource) -> Result<Vec<En
         }
         // The defaults that were set for all brokers at run time, of which there are none.
         (BROKER, "") => Ok(Vec::new()),
-        (BROKER, id) if id == broker.node().to_string() => Ok(broker_entries(broker)),
-        (BROKER, _) => invalid(format!("this is broker {}; ask each about itself", broker.node())),
+        (BROKER, id) => {
+            let image = broker.image();
+            let Some(named) = image.brokers().find(|it| it.id.to_string() == id) else {
+                return invalid(format!("no broker has the id {id:.100}"));
+            };
+            let mut entries = Vec::from(throttle::rates(named.throttle).map(rate_entry));
+            // Only a broker itself knows its file.
+            if named.id == broker.node() {
+                entries.extend(broker_entries(broker));
+            }
+            Ok(entries)
+        }
         (other, _) => invalid(format!("resources of type {other} have no configs here")),
     }
 }
@@ -101,6 +112,20 @@ fn topic_entry(config: Described) -> Entry {
             .collect(),
         config_type: config.key.config_type() as i8,
         documentation: Some(config.key.doc.into()),
+    })
+}
+
+fn rate_entry((name, rate): (&str, Option<u64>)) -> Entry {
+    let set = rate.map(|rate| synonym(name, rate.to_string(), Source::DynamicBroker));
+    let unlimited = synonym(name, i64::MAX.to_string(), Source::Default);
+    let synonyms: Vec<_> = set.into_iter().chain([unlimited]).collect();
+    message!(Entry {
+        name: name.into(),
+        value: synonyms[0].value.clone(),
+        config_source: synonyms[0].source,
+        synonyms,
+        config_type: ConfigType::Long as i8,
+        documentation: None,
     })
 }
 
@@ -157,18 +182,44 @@ async fn alter(
     asked: Vec<Asked>,
     validate_only: bool,
 ) -> impl Iterator<Item = ((i8, StrBytes), (i16, Option<StrBytes>))> + use<> {
-    let split = |(kind, name, change): Asked| {
-        let item = match kind {
-            TOPIC => change.map(|change| (name.to_string(), change)),
-            BROKER => invalid("a broker's settings come from its configuration file"),
-            other => invalid(format!("resources of type {other} have no configs here")),
+    let (mut resources, mut topics, mut brokers) = (Vec::new(), Each::new(), HashSet::new());
+    for (kind, name, change) in asked {
+        let outcome = match kind {
+            TOPIC => {
+                topics.push(change.map(|change| (name.to_string(), change)));
+                None
+            }
+            BROKER if !brokers.insert(name.clone()) => {
+                Some(invalid(format!("the request names broker {name:.100} twice")))
+            }
+            BROKER => Some(alter_broker(broker, &name, change, validate_only).await),
+            other => Some(invalid(format!("resources of type {other} have no configs here"))),
         };
-        ((kind, name), item)
-    };
-    let (resources, items): (Vec<_>, Each<_>) = asked.into_iter().map(split).unzip();
+        resources.push(((kind, name), outcome));
+    }
     let (plan, defaults) = (Plan::of(0, validate_only), broker.topic_defaults.clone());
-    let outcomes = plan.carry_out(broker, items, |topics| AlterConfigs { topics, defaults }).await;
-    resources.into_iter().zip(outcomes.into_iter().map(|outcome| verdict(&outcome)))
+    let mut of_topics = match topics.is_empty() {
+        true => Vec::new().into_iter(),
+        false => {
+            let propose = |topics| AlterConfigs { topics, defaults };
+            plan.carry_out(broker, topics, propose).await.into_iter()
+        }
+    };
+    resources.into_iter().map(move |(resource, outcome)| {
+        let of_topic = || of_topics.next().expect("one for each topic").map(drop);
+        (resource, verdict(&outcome.unwrap_or_else(of_topic)))
+    })
+}
+
+async fn alter_broker(
+    broker: &Broker,
+    name: &str,
+    change: Result<ConfigChange, Rejection>,
+    validate_only: bool,
+) -> Result<(), Rejection> {
+    let proposal = throttle::proposal(name, change?)?;
+    broker.controller.dry_run(proposal.clone())?;
+    if validate_only { Ok(()) } else { broker.propose(proposal).await }
 }
 
 pub async fn replace(

@@ -9,9 +9,12 @@ mod log_dirs;
 mod lookup;
 mod metadata;
 mod offsets;
+mod partitions;
 mod placed;
 mod produce;
 mod quorum;
+mod throttle;
+mod topic_partitions;
 mod topics;
 
 use std::pin::Pin;
@@ -116,8 +119,12 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
         Api::AlterReplicaLogDirs => answer(client, frame, log_dirs::alter),
         Api::DescribeLogDirs => answer(client, frame, log_dirs::describe),
         Api::CreatePartitions => answer(client, frame, topics::create_partitions),
+        Api::ElectLeaders => answer(client, frame, partitions::elect),
         Api::IncrementalAlterConfigs => answer(client, frame, configs::edit),
+        Api::AlterPartitionReassignments => answer(client, frame, partitions::reassign),
+        Api::ListPartitionReassignments => answer(client, frame, partitions::list_reassignments),
         Api::DescribeCluster => answer(client, frame, cluster::describe),
+        Api::DescribeTopicPartitions => answer(client, frame, topic_partitions::describe),
         Api::LarchAdmin => answer(client, frame, admin::admin),
     }
 }

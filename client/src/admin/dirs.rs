@@ -92,16 +92,6 @@ impl Admin {
         self.order(broker, Command::ForgetDir { path: path.into() }).await
     }
 
-    /// Makes `leader` lead a partition under a new leader epoch.
-    pub async fn elect(
-        &self,
-        topic: &str,
-        partition: PartitionIndex,
-        leader: NodeId,
-    ) -> Result<()> {
-        self.order(leader, Command::Elect { topic: topic.into(), partition }).await
-    }
-
     /// Fails with [`crate::Error::NotLarch`] unless the broker takes Larch's own commands.
     pub async fn require_larch(&self, broker: NodeId) -> Result<()> {
         require_larch(self.reach(broker).await?).map(drop)

@@ -45,7 +45,7 @@ pub(super) async fn describe(connection: &Connection, broker: NodeId) -> Result<
 }
 
 /// A directory's future replicas or its present ones, with their sizes.
-fn copies(
+pub(super) fn copies(
     result: &DescribeLogDirsResult,
     future: bool,
 ) -> impl Iterator<Item = ((&str, PartitionIndex), u64)> {

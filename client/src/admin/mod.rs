@@ -6,6 +6,8 @@
 mod configs;
 mod dirs;
 mod kafka_dirs;
+mod leaders;
+mod moves;
 mod own;
 mod quorum;
 mod records;
@@ -15,9 +17,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use larch_protocol::wire::RequestResponsePair;
+use larch_protocol::{ErrorCode, NodeId};
 use tokio::time::{sleep, timeout};
 
 pub use self::configs::{ConfigEntry, ConfigSource};
+pub use self::leaders::Candidates;
+pub use self::moves::{Progress, Reassignment};
 pub use self::records::TopicDescription;
 pub use self::topics::NewTopic;
 use crate::metadata::Metadata;
@@ -28,9 +33,9 @@ use crate::{Client, Cluster, Connection, Error, Result};
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics, log directories and voters, and describes the cluster. Each call retries until
-/// the client's timeout, but an order about a directory, a move, a leader or a voter is sent only
-/// once.
+/// Manages topics, partitions, log directories and brokers, and describes the cluster. Each call
+/// retries until the client's timeout, but an order about a directory, a leader or a node is sent
+/// only once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,
@@ -57,6 +62,25 @@ impl Admin {
         // Any broker passes a request on, so a cluster that names no controller is still served.
         let id = cluster.controller.or(cluster.brokers.first().map(|broker| broker.id));
         self.client.broker(id.ok_or_else(|| self.client.silence(None))?).await
+    }
+
+    /// A connection for an order that any broker takes: to one that `suits`, if such is live.
+    async fn order_taker(&self, suits: impl Fn(NodeId) -> bool) -> Result<Connection> {
+        let reaching = || async {
+            let brokers = self.client.metadata(Some(&[]), false).await?.cluster.brokers;
+            let mut failure = None;
+            for broker in brokers.iter().filter(|broker| suits(broker.id)) {
+                match self.client.broker(broker.id).await {
+                    Ok(connection) => return Ok(connection),
+                    Err(error) => failure = Some(error),
+                }
+            }
+            match failure {
+                Some(error) => Err(error),
+                None => self.controller().await,
+            }
+        };
+        self.client.retry(reaching).await
     }
 
     /// Sends `request` to the controller until `judge`, given its address and reply, is content.
@@ -112,4 +136,23 @@ impl Admin {
         let config = self.client.config();
         wire_ms(config.timeout.min(config.request_timeout) / 5 * 4)
     }
+}
+
+/// Judges the answer to an order. Only a lack of an answer from the controller may be retried.
+fn obeyed(address: &str, subject: &str, code: ErrorCode, message: Option<&str>) -> Result<()> {
+    let (address, message) = (address.to_owned(), message.map(str::to_owned));
+    match code {
+        ErrorCode::NONE => Ok(()),
+        ErrorCode::REQUEST_TIMED_OUT | ErrorCode::NOT_CONTROLLER => {
+            Err(Error::Broker { address, subject: subject.to_owned(), code, message })
+        }
+        code => {
+            let reason = message.unwrap_or_else(|| code.to_string());
+            Err(Error::Refused { address, code, reason })
+        }
+    }
+}
+
+fn nodes(ids: &[i32]) -> Vec<NodeId> {
+    ids.iter().copied().filter_map(NodeId::from_wire).collect()
 }

@@ -1,8 +1,8 @@
 //! Larch's own admin request: who takes it, and what its reply means.
 
-use larch_protocol::ErrorCode;
 use larch_protocol::admin::{Command, LarchAdminRequest, LarchAdminResponse, Outcome};
 
+use super::obeyed;
 use crate::{Connection, Error, Result};
 
 pub(super) fn is_larch(connection: &Connection) -> bool {
@@ -22,20 +22,7 @@ pub(super) async fn send(connection: &Connection, command: &Command) -> Result<O
 
 /// The outcome of a command that the broker at `address` carried out, or why it did not.
 pub(super) fn judge(address: &str, reply: &LarchAdminResponse) -> Result<Outcome> {
-    let address = address.to_owned();
-    let outcome = match reply.content() {
-        Ok(outcome) => outcome,
-        Err(cause) => return Err(Error::Protocol { address, cause }),
-    };
-    match outcome.error {
-        ErrorCode::NONE => Ok(outcome),
-        code @ (ErrorCode::REQUEST_TIMED_OUT | ErrorCode::NOT_CONTROLLER) => {
-            let subject = "the command".into();
-            Err(Error::Broker { address, subject, code, message: outcome.message })
-        }
-        code => {
-            let reason = outcome.message.unwrap_or_else(|| code.to_string());
-            Err(Error::Refused { address, code, reason })
-        }
-    }
+    let unreadable = |cause| Error::Protocol { address: address.to_owned(), cause };
+    let outcome = reply.content().map_err(unreadable)?;
+    obeyed(address, "the command", outcome.error, outcome.message.as_deref()).map(|()| outcome)
 }

@@ -144,7 +144,7 @@ impl Admin {
         Ok(())
     }
 
-    async fn settle_topic(&self, name: &str, shows: impl Fn(Option<&Topic>) -> bool) {
+    pub(super) async fn settle_topic(&self, name: &str, shows: impl Fn(Option<&Topic>) -> bool) {
         let (request, shows) = (&metadata_request(Some(&[name.to_owned()]), false), &shows);
         self.settle(|broker| async move {
             let metadata = Metadata::from_wire(broker.address(), broker.send(request).await?);

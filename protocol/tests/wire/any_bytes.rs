@@ -117,6 +117,10 @@ fn decoder_for(api: Api) -> fn(i16, &[Edit], Index, &[u8]) {
         Api::DescribeCluster => decode::<DescribeClusterRequest>,
         Api::AlterReplicaLogDirs => decode::<AlterReplicaLogDirsRequest>,
         Api::DescribeLogDirs => decode::<DescribeLogDirsRequest>,
+        Api::ElectLeaders => decode::<ElectLeadersRequest>,
+        Api::AlterPartitionReassignments => decode::<AlterPartitionReassignmentsRequest>,
+        Api::ListPartitionReassignments => decode::<ListPartitionReassignmentsRequest>,
+        Api::DescribeTopicPartitions => decode::<DescribeTopicPartitionsRequest>,
         Api::LarchAdmin => decode::<larch_protocol::admin::LarchAdminRequest>,
     }
 }

@@ -48,6 +48,10 @@ fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
                 Api::DescribeCluster => case.describe_cluster(),
                 Api::AlterReplicaLogDirs => case.alter_replica_log_dirs(),
                 Api::DescribeLogDirs => case.describe_log_dirs(),
+                Api::ElectLeaders => case.elect_leaders(),
+                Api::AlterPartitionReassignments => case.alter_partition_reassignments(),
+                Api::ListPartitionReassignments => case.list_partition_reassignments(),
+                Api::DescribeTopicPartitions => case.describe_topic_partitions(),
                 Api::LarchAdmin => larch_admin(version),
             }
         }
@@ -314,6 +318,99 @@ impl Case<'_> {
         self.assert_is_the_broker(node.broker_id, &node.host, node.port);
         let metadata = self.connection.call(&request::metadata(&[], false), 12);
         assert_eq!(Some(reply.cluster_id), metadata.cluster_id);
+    }
+
+    fn elect_leaders(mut self) {
+        use elect_leaders_request::TopicPartitions;
+        let (needless, unknown) =
+            (ErrorCode::ELECTION_NOT_NEEDED, ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+        // Version 0 knows only the preferred election.
+        for election_type in 0..=self.version.min(1) as i8 {
+            for (topic, expected) in [(self.topic.clone(), needless), ("absent".into(), unknown)] {
+                let named =
+                    message!(TopicPartitions { topic: topic.into(), partitions: vec![0, 9] });
+                let topic_partitions = Some(vec![named]);
+                let reply =
+                    self.call(message!(ElectLeadersRequest { election_type, topic_partitions }));
+                let results = &reply.replica_election_results[0].partition_result;
+                let results = results.iter().map(|it| (it.partition_id, ErrorCode(it.error_code)));
+                assert_eq!(Vec::from_iter(results), [(0, expected), (9, unknown)]);
+            }
+            let all =
+                self.call(message!(ElectLeadersRequest { election_type, topic_partitions: None }));
+            let own = all.replica_election_results.iter().find(|it| *it.topic == self.topic);
+            assert_eq!((all.error_code, own.unwrap().partition_result.len()), (0, 0));
+        }
+    }
+
+    fn alter_partition_reassignments(mut self) {
+        use alter_partition_reassignments_request::{ReassignablePartition, ReassignableTopic};
+        let invalid = ErrorCode::INVALID_REPLICA_ASSIGNMENT;
+        for (partition_index, replicas, expected) in [
+            (0, Some(vec![1]), ErrorCode::NONE),
+            (0, None, ErrorCode::NO_REASSIGNMENT_IN_PROGRESS),
+            (0, Some(vec![]), invalid),
+            (0, Some(vec![1, 1]), invalid),
+            (0, Some(vec![9]), invalid),
+            (0, Some(vec![-1]), invalid),
+            (9, Some(vec![1]), ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+            (-1, None, ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+        ] {
+            let partitions = vec![message!(ReassignablePartition { partition_index, replicas })];
+            let name = self.topic.as_str().into();
+            let topics = vec![message!(ReassignableTopic { name, partitions })];
+            let reply = self.call(message!(AlterPartitionReassignmentsRequest { topics }));
+            let result = &reply.responses[0].partitions[0];
+            assert_eq!((reply.error_code, result.partition_index), (0, partition_index));
+            assert_eq!(ErrorCode(result.error_code), expected, "{result:?}");
+        }
+    }
+
+    fn list_partition_reassignments(mut self) {
+        use list_partition_reassignments_request::ListPartitionReassignmentsTopics as Named;
+        let named =
+            |name: &str| message!(Named { name: name.into(), partition_indexes: vec![0, 9] });
+        for topics in [None, Some(vec![named(&self.topic), named("absent")])] {
+            let reply = self.call(message!(ListPartitionReassignmentsRequest { topics }));
+            assert_eq!((reply.error_code, reply.topics.len()), (0, 0));
+        }
+    }
+
+    fn describe_topic_partitions(mut self) {
+        use describe_topic_partitions_request::{Cursor, TopicRequest};
+        let (wide, absent) = (format!("{}-wide", self.topic), format!("{}-absent", self.topic));
+        self.connection.create_topic(&wide, 4, &[]);
+        let named = |name: &String| message!(TopicRequest { name: name.as_str().into() });
+        let topics = [&wide, &self.topic].map(named).into();
+        let mut request =
+            message!(DescribeTopicPartitionsRequest { topics, response_partition_limit: 2 });
+        let mut pages = Vec::new();
+        while pages.is_empty() || request.cursor.is_some() {
+            let reply = self.call(request.clone());
+            let mut page = Vec::new();
+            for topic in &reply.topics {
+                assert!(topic.error_code == 0 && !topic.topic_id.is_zero(), "{topic:?}");
+                for it in &topic.partitions {
+                    assert_eq!((it.leader_id, &it.isr_nodes), (1, &vec![1]));
+                    assert_eq!(it.eligible_leader_replicas, Some(vec![]));
+                    page.push((topic.name.as_deref() == Some(&wide), it.partition_index));
+                }
+            }
+            pages.push(page);
+            request.cursor = reply.next_cursor.map(|it| {
+                message!(Cursor { topic_name: it.topic_name, partition_index: it.partition_index })
+            });
+        }
+        assert_eq!(
+            pages,
+            [vec![(false, 0), (true, 0)], vec![(true, 1), (true, 2)], vec![(true, 3)]]
+        );
+
+        request.topics = vec![named(&absent)];
+        let code = |reply: DescribeTopicPartitionsResponse| ErrorCode(reply.topics[0].error_code);
+        assert_eq!(code(self.call(request.clone())), ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+        request.cursor = Some(message!(Cursor { topic_name: wide.into(), partition_index: 0 }));
+        assert_eq!(code(self.call(request)), ErrorCode::INVALID_REQUEST);
     }
 
     fn leader_epoch(&mut self) -> i32 {

@@ -405,7 +405,7 @@ fn list_move_and_cancel_work_against_apache_kafka_and_the_rest_say_that_it_is_no
     for words in ["online", "online --new --yes", "offline", "drain", "forget --yes"] {
         admin(&kafka, &format!("dir {words}"), &*home).run().exited(1).complains(&["not Larch"]);
     }
-    for words in ["dir damage", "partition elect t:0"] {
+    for words in ["dir damage", "cluster drain 1"] {
         admin(&kafka, words, None).run().exited(1).complains(&["not Larch"]);
     }
 }

@@ -39,7 +39,8 @@ fn a_created_topic_is_listed_and_described(site: &Site) {
     let partition = |index: u32, end: u32| {
         json!({
             "partition": index, "leader": 1, "leader_epoch": epoch, "replicas": [1], "isr": [1],
-            "start_offset": 0, "end_offset": end,
+            "start_offset": 0, "end_offset": end, "eligible": [], "last_members": [],
+            "moving_to": null,
         })
     };
     assert_eq!(described["name"], topic);

@@ -11,7 +11,8 @@ use larch_client::{Admin, ClusterNode, ClusterStatus, NodeId};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::console::{Console, LOOK_EVERY, or_dash};
+use crate::brokers;
+use crate::console::{Consent, Console, LOOK_EVERY, or_dash};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -20,6 +21,44 @@ pub enum Command {
         /// Wait until they are, for at most --timeout
         #[arg(long)]
         wait: bool,
+    },
+    /// Keep new replicas off a broker, and move its own to the others
+    Drain {
+        /// The broker's id
+        #[arg(value_parser = parse::broker)]
+        id: NodeId,
+        /// Wait until it has none
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Let a drained broker take replicas again
+    Undrain {
+        /// The broker's id
+        #[arg(value_parser = parse::broker)]
+        id: NodeId,
+    },
+    /// Drain a broker, running or dead, and then drop it from the cluster
+    Remove {
+        /// The broker's id
+        #[arg(value_parser = parse::broker)]
+        id: NodeId,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Even out replicas and preferred leaders, keeping racks apart
+    Rebalance {
+        /// Only show the moves
+        #[arg(long, conflicts_with = "wait")]
+        dry_run: bool,
+        /// Wait until the moves have ended
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Raise the cluster's format version, after which older releases cannot run in it
+    Upgrade {
+        /// The version [default: the newest that a broker supports]
+        #[arg(long, value_name = "VERSION")]
+        to: Option<u16>,
     },
     /// Change which nodes vote on the metadata
     #[command(subcommand)]
@@ -57,6 +96,21 @@ impl Command {
                 drop(spinner);
                 let late = |why| Failure::Unreachable(format!("timed out after {limit:?}: {why}"));
                 report(console, &status?.map_err(late)?, late)
+            }
+            Command::Drain { id, wait } => brokers::drain(console, id, wait).await,
+            Command::Undrain { id } => {
+                console.connect().await?.admin().undrain_broker(id).await?;
+                let note = format!("broker {id} takes replicas; `cluster rebalance` gives it some");
+                console.done(json!({"id": id, "draining": false}), note)
+            }
+            Command::Remove { id, consent } => brokers::remove(console, id, &consent).await,
+            Command::Rebalance { dry_run, wait } => {
+                brokers::rebalance(console, dry_run, wait).await
+            }
+            Command::Upgrade { to } => {
+                let version = console.connect().await?.admin().upgrade(to).await?;
+                let note = format!("the cluster has format version {version}");
+                console.done(json!({"format_version": version}), note)
             }
             Command::Voter(Voter::Add { id }) => {
                 console.connect().await?.admin().add_voter(id).await?;
@@ -111,15 +165,19 @@ fn show(console: &Console, status: &ClusterStatus, problems: &[String]) -> Resul
     object["problems"] = problems.into();
     let row = |node: &ClusterNode| {
         let role = if node.voter { "voter" } else { "learner" };
+        let currency = if node.caught_up { "current" } else { "behind" };
         [
             node.id.to_string(),
             or_dash((!node.address.is_empty()).then_some(&node.address)),
             if node.id == status.controller { "controller" } else { role }.into(),
-            if node.fenced { "fenced" } else { "live" }.into(),
-            if node.caught_up { "current" } else { "behind" }.into(),
+            String::from(if node.fenced { "fenced" } else { "live" })
+                + if node.draining { ",draining" } else { "" },
+            if node.metadata_full { "full" } else { currency }.into(),
+            node.replicas.to_string(),
+            node.leads.to_string(),
         ]
     };
-    let header = ["NODE", "ADDRESS", "ROLE", "BROKER", "METADATA"];
+    let header = ["NODE", "ADDRESS", "ROLE", "BROKER", "METADATA", "REPLICAS", "LEADS"];
     console.show(object, header, status.nodes.iter().map(row))?;
     let totals = [
         status.id.clone(),
@@ -134,9 +192,14 @@ fn show(console: &Console, status: &ClusterStatus, problems: &[String]) -> Resul
 
 fn problems(status: &ClusterStatus) -> Vec<String> {
     let voters = status.nodes.iter().filter(|node| node.voter);
-    let of_voters = voters.filter_map(|ClusterNode { id, fenced, caught_up, .. }| {
-        let fenced = fenced.then(|| format!("voter {id} is fenced"));
-        fenced.or_else(|| (!caught_up).then(|| format!("voter {id} has not caught up")))
+    let of_voters = voters.filter_map(|node| {
+        let troubles = [
+            (node.fenced, "is fenced"),
+            (node.metadata_full, "has a full metadata volume"),
+            (!node.caught_up, "has not caught up"),
+        ];
+        let (_, worst) = troubles.into_iter().find(|&(has, _)| has)?;
+        Some(format!("voter {} {worst}", node.id))
     });
     let counts = [
         (status.leaderless, "no leader"),
@@ -161,10 +224,12 @@ mod tests {
             {"id": 2, "voter": true, "fenced": true, "caught_up": true},
             {"id": 3, "voter": true, "fenced": false, "caught_up": false},
             {"id": 4, "voter": false, "fenced": true, "caught_up": false},
+            {"id": 5, "voter": true, "fenced": false, "caught_up": true, "metadata_full": true},
         ]});
         let expected = [
             "voter 2 is fenced",
             "voter 3 has not caught up",
+            "voter 5 has a full metadata volume",
             "1 partition has no leader",
             "2 partitions have a replica that is out of sync",
         ];

@@ -99,6 +99,15 @@ impl Console {
         Ok(())
     }
 
+    /// As [`Console::confirm`], for a grave step that destroys nothing: a script need not consent.
+    pub fn confirm_on_terminal(
+        &self,
+        consent: &Consent,
+        effect: impl Display,
+    ) -> Result<(), Failure> {
+        if io::stdin().is_terminal() { self.confirm(consent, effect) } else { Ok(()) }
+    }
+
     /// Shows `loss`, and goes on only with `--yes` or a yes from a terminal.
     pub fn confirm(&self, consent: &Consent, loss: impl Display) -> Result<(), Failure> {
         if consent.yes {

@@ -1,10 +1,12 @@
 //! `larch-admin`: manages a cluster. Each family of commands has a file, with a `Command` and
 //! its `run`.
 
+mod brokers;
 mod cluster;
 mod config_value;
 mod console;
 mod dir;
+mod moves;
 mod partition;
 mod topic;
 
@@ -30,13 +32,13 @@ enum Family {
     /// Create, inspect, change and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
-    /// Choose a partition's leader
+    /// Choose a partition's leader, and move partitions between brokers
     #[command(subcommand)]
     Partition(partition::Command),
     /// Inspect and manage log directories, and move replicas between them
     #[command(subcommand)]
     Dir(dir::Command),
-    /// Check the cluster's health, and change its voters
+    /// Check the cluster's health, drain and remove brokers, rebalance, and change the voters
     #[command(subcommand)]
     Cluster(cluster::Command),
 }
@@ -45,6 +47,7 @@ const EXAMPLES: &str = "Examples:
   larch-admin topic create orders -p 6 -c retention.ms=7d
   larch-admin topic describe orders --json
   larch-admin topic trim orders:0 --before 1000
+  larch-admin partition move orders:0 --to 2,3,4 --wait
   larch-admin dir list
   larch-admin dir move orders:0 --broker 1 --to /data/b --wait
   larch-admin cluster status --wait";

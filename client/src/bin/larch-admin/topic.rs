@@ -4,8 +4,8 @@ use clap::{Args, Subcommand, value_parser};
 use larch_client::cli::output::counted;
 use larch_client::cli::{Failure, parse};
 use larch_client::{
-    ConfigEntry, ConfigSource, Error, NewTopic, NodeId, Offset, PartitionIndex, Topic,
-    TopicDescription,
+    Candidates, ConfigEntry, ConfigSource, Error, NewTopic, NodeId, Offset, PartitionIndex,
+    Reassignment, Topic, TopicDescription,
 };
 use serde_json::{Value, json};
 
@@ -80,9 +80,9 @@ pub struct Create {
 }
 
 #[derive(Clone, Debug)]
-struct Replicas(Vec<NodeId>);
+pub struct Replicas(pub Vec<NodeId>);
 
-fn replicas(text: &str) -> Result<Replicas, &'static str> {
+pub fn replicas(text: &str) -> Result<Replicas, &'static str> {
     let ids = text.split(',').map(|id| parse::broker(id).ok());
     ids.collect::<Option<_>>()
         .map(Replicas)
@@ -166,15 +166,28 @@ async fn list(console: &Console) -> Result<(), Failure> {
 }
 
 async fn describe(console: &Console, name: &str) -> Result<(), Failure> {
-    let TopicDescription { topic, offsets, .. } =
-        console.connect().await?.admin().describe_topic(name).await?;
-    let (mut objects, mut rows) = (Vec::new(), Vec::new());
+    let admin = console.connect().await?.admin();
+    let (TopicDescription { topic, offsets, .. }, mut candidates, mut moves) = tokio::try_join!(
+        admin.describe_topic(name),
+        admin.candidates(name),
+        admin.reassignments()
+    )?;
+    moves.retain(|it| it.topic == name);
+    let (mut objects, mut rows, mut remarks) = (Vec::new(), Vec::new(), Vec::new());
     for (partition, span) in topic.partitions.iter().zip(&offsets) {
         let (start, end) = span.as_ref().ok().map(|span| (span.start, span.end)).unzip();
+        let candidates = candidates.remove(&partition.index).unwrap_or_default();
+        let moving = moves.binary_search_by_key(&partition.index, |it| it.partition).ok();
+        let moving = moving.map(|at| &moves[at]);
+        let said = moving.map(remark_on_move).into_iter();
+        let said = said.chain(partition.leader.is_none().then(|| remark_on_outage(&candidates)));
+        remarks.extend(said.map(|remark| [partition.index.to_string(), remark]));
         objects.push(json!({
             "partition": partition.index, "leader": partition.leader,
             "leader_epoch": partition.leader_epoch, "replicas": partition.replicas,
             "isr": partition.isr, "start_offset": start, "end_offset": end,
+            "eligible": candidates.eligible, "last_members": candidates.last_members,
+            "moving_to": moving.map(Reassignment::target),
         }));
         rows.push([
             partition.index.to_string(),
@@ -193,12 +206,31 @@ async fn describe(console: &Console, name: &str) -> Result<(), Failure> {
         ["PARTITION", "LEADER", "EPOCH", "REPLICAS", "IN SYNC", "START", "END"],
         rows,
     )?;
+    console.show_more(["PARTITION", "NOTE"], remarks)?;
     // Having no leader is a state to describe. A leader that does not answer is a failure.
     match offsets.into_iter().filter_map(Result::err).find(|e| !matches!(e, Error::NoLeader { .. }))
     {
         Some(error) => Err(Failure::Failed(format!("some offsets are missing: {error}"))),
         None => Ok(()),
     }
+}
+
+fn remark_on_move(it: &Reassignment) -> String {
+    let (to, adding, removing) = (joined(&it.target()), joined(&it.adding), joined(&it.removing));
+    format!("moving to {to} (adding {adding}; removing {removing} once those are in sync)")
+}
+
+fn remark_on_outage(Candidates { eligible, last_members, .. }: &Candidates) -> String {
+    let why = match (&eligible[..], &last_members[..]) {
+        ([], []) => "no replica that is sure to hold every record is online".into(),
+        ([], last) => format!(
+            "its last in-sync replicas ({}) may have lost records, so the best log leads once all \
+             are back; if none has one, only `partition elect --unclean` helps",
+            joined(last)
+        ),
+        (some, _) => format!("it waits for a replica that has every record: {}", joined(some)),
+    };
+    format!("no leader: {why}")
 }
 
 async fn config(
