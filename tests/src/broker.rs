@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::raw::Connection;
+use crate::raw::{Connection, request};
+use crate::wait_for;
 
 /// One of a broker's two listeners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,11 @@ pub trait Broker: Sync {
     /// A listener's `host:port`.
     fn address(&self, transport: Transport) -> String;
 
+    /// What a client is given to start from: addresses with commas between them.
+    fn bootstrap(&self, transport: Transport) -> String {
+        self.address(transport)
+    }
+
     /// The PEM file of the authority behind the TLS listener.
     fn ca(&self) -> &Path;
 
@@ -46,5 +52,27 @@ pub trait Broker: Sync {
         let address = self.address(transport);
         Connection::open(&address, (transport == Transport::Tls).then(|| self.ca()))
             .unwrap_or_else(|cause| panic!("cannot connect to {address}: {cause}"))
+    }
+
+    /// Creates a topic with the default number of replicas, and waits until it is served.
+    #[track_caller]
+    fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) {
+        let reply = self.connect().call(&request::create_topic(name, partitions, configs), 7);
+        assert_eq!(reply.topics[0].error_code, 0, "{:?}", reply.topics[0]);
+        (0..partitions).for_each(|partition| drop(self.connect_to_leader(name, partition)));
+    }
+
+    /// A raw connection to whichever node serves a partition, once one does.
+    #[track_caller]
+    fn connect_to_leader(&self, topic: &str, partition: i32) -> Connection {
+        wait_for(&format!("{topic}-{partition} to be served"), || {
+            let reply = self.connect().call(&request::metadata(&[topic], false), 12);
+            let mut partitions = reply.topics[0].partitions.iter();
+            let id = partitions.find(|it| it.partition_index == partition)?.leader_id;
+            let node = reply.brokers.iter().find(|it| it.node_id == id)?;
+            let mut leader =
+                Connection::open(&format!("{}:{}", node.host, node.port), None).ok()?;
+            leader.list_offset(topic, partition, request::LATEST).is_ok().then_some(leader)
+        })
     }
 }

@@ -21,6 +21,7 @@ pub struct LarchBuilder {
     parent: PathBuf,
     node_id: i32,
     voters: Vec<String>,
+    peers_call: Option<String>,
     pki: Option<Pki>,
     peer_pki: Option<Pki>,
     metadata_dir: PathBuf,
@@ -46,6 +47,11 @@ impl LarchBuilder {
     /// Gives the broker a cluster listener, and these `id@host:port` as `cluster.voters`.
     pub fn voters(self, voters: &[String]) -> Self {
         Self { voters: voters.into(), ..self }
+    }
+
+    /// Sets `cluster.advertise`.
+    pub(crate) fn peers_call(self, address: String) -> Self {
+        Self { peers_call: Some(address), ..self }
     }
 
     /// Sets `cluster.tls`.
@@ -145,6 +151,7 @@ impl Larch {
             parent: std::env::temp_dir(),
             node_id: 1,
             voters: Vec::new(),
+            peers_call: None,
             pki: None,
             peer_pki: None,
             metadata_dir: "meta".into(),
@@ -209,6 +216,11 @@ impl Larch {
         self.process.as_mut().is_some_and(|process| process.status().is_none())
     }
 
+    /// Whether it has been started, and has not been seen to end.
+    pub(crate) fn is_alive(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::is_unreaped)
+    }
+
     /// Sends the broker a signal.
     pub fn signal(&self, signal: Signal) {
         signal::kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
@@ -256,7 +268,7 @@ impl Larch {
 
     /// Its entry in a list of voters.
     pub fn as_voter(&self) -> String {
-        format!("{}@{}", self.node_id(), self.peer_address())
+        format!("{}@{}", self.node_id(), self.advertised_to_peers())
     }
 
     /// The broker's folder.
@@ -305,6 +317,12 @@ impl Larch {
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
+    /// Whether one line of the latest start's log holds all of `phrases`.
+    pub fn has_logged(&self, phrases: &[&str]) -> bool {
+        let mut lines = self.events().into_iter().map(|event| event.to_string());
+        lines.any(|line| phrases.iter().all(|phrase| line.contains(phrase)))
+    }
+
     /// The `host:port` of the HTTP listener.
     pub fn http_address(&self) -> String {
         self.http.address()
@@ -337,6 +355,10 @@ impl Larch {
         values.reduce(|sum, value| sum + value)
     }
 
+    fn advertised_to_peers(&self) -> String {
+        self.setup.peers_call.clone().unwrap_or_else(|| self.peer_address())
+    }
+
     fn pid_file(&self) -> PathBuf {
         self.dir().join("pid")
     }
@@ -350,7 +372,10 @@ impl Larch {
             let [cert, key, ca] = [&pki.cert, &pki.key, &pki.ca].map(|path| json!(path));
             format!("cluster.tls = {{ cert = {cert}, key = {key}, ca = {ca} }}\n")
         });
-        format!("cluster.bind = {bind:?}\ncluster.voters = {voters}\n{}", tls.unwrap_or_default())
+        let advertise =
+            self.setup.peers_call.as_ref().map(|it| format!("cluster.advertise = {it:?}\n"));
+        let optional = String::from_iter([tls, advertise].into_iter().flatten());
+        format!("cluster.bind = {bind:?}\ncluster.voters = {voters}\n{optional}")
     }
 
     fn write_config(&self) {

@@ -12,11 +12,13 @@ pub mod locate;
 mod pki;
 mod port;
 mod process;
+mod proxy;
 pub mod raw;
+pub mod tools;
 mod wait;
 
 pub use broker::{Broker, Transport};
-pub use cluster::{Cluster, ClusterBuilder};
+pub use cluster::{Cluster, ClusterBuilder, Partition, UNHURRIED};
 pub use kafka::{Kafka, KafkaBuilder, java_client_properties, java_tool};
 pub use larch::{Larch, LarchBuilder};
 pub use locate::program;

@@ -87,6 +87,7 @@ impl Output {
 #[derive(Debug)]
 pub struct Process {
     child: Child,
+    reaped: bool,
     /// Leads the child's process group, and kills it when our end of its input closes.
     guard: Child,
     stdout: File,
@@ -116,7 +117,7 @@ impl Process {
         let child = child.unwrap_or_else(|cause| {
             panic!("cannot start {command}: {cause}; tests/peers/install installs the peers")
         });
-        Process { child, guard, stdout, stderr, command }
+        Process { child, reaped: false, guard, stdout, stderr, command }
     }
 
     /// The process id.
@@ -136,7 +137,12 @@ impl Process {
 
     /// How it ended, if it has.
     pub fn status(&mut self) -> Option<ExitStatus> {
-        self.child.try_wait().unwrap()
+        self.child.try_wait().unwrap().inspect(|_| self.reaped = true)
+    }
+
+    /// Whether it runs, or has ended without anyone having looked.
+    pub(crate) fn is_unreaped(&self) -> bool {
+        !self.reaped
     }
 
     /// Its standard output so far.

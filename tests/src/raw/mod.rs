@@ -1,5 +1,6 @@
 //! A blocking Kafka connection that sends exactly what it is told to, and never retries.
 
+pub mod numbered;
 mod records;
 pub mod request;
 mod shortcuts;

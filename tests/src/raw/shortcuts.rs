@@ -1,9 +1,11 @@
 //! The calls that most tests make, each for one partition and at a recent version.
 
+use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
 use larch_protocol::ErrorCode;
+use larch_protocol::wire::ProduceRequest;
 use larch_protocol::wire::fetch_response::PartitionData;
 
 use super::request::{self, EARLIEST, LATEST};
@@ -32,9 +34,23 @@ impl Connection {
     /// Writes a batch with `acks=all`, and returns its first offset.
     #[track_caller]
     pub fn produce(&mut self, topic: &str, partition: i32, batch: Bytes) -> Result<i64, ErrorCode> {
-        let reply = self.call(&request::produce(topic, [(partition, batch)]), 11);
+        let request = request::produce(topic, [(partition, batch)]);
+        self.try_produce(&request).expect("a reply to Produce")
+    }
+
+    /// Writes a batch with `acks=1`, and returns its first offset.
+    #[track_caller]
+    pub fn produce_to_leader_alone(&mut self, topic: &str, batch: Bytes) -> Result<i64, ErrorCode> {
+        let mut request = request::produce(topic, [(0, batch)]);
+        request.acks = 1;
+        self.try_produce(&request).expect("a reply to Produce")
+    }
+
+    /// Sends a Produce for one partition, on a connection that may break.
+    pub fn try_produce(&mut self, request: &ProduceRequest) -> io::Result<Result<i64, ErrorCode>> {
+        let reply = self.try_call(request, 11)?;
         let reply = &reply.responses[0].partition_responses[0];
-        checked(reply.error_code, reply.base_offset)
+        Ok(checked(reply.error_code, reply.base_offset))
     }
 
     /// One fetch that does not wait.

@@ -3,7 +3,6 @@
 use larch_protocol::ErrorCode;
 use larch_tests::raw::{batch, request};
 use larch_tests::{Broker, Cluster, Process, wait_for_ok};
-use nix::sys::signal::Signal;
 
 use crate::support::*;
 
@@ -36,18 +35,35 @@ fn the_controller_is_replaced_after_a_kill_and_its_partitions_return_with_it() {
 
 #[test]
 fn a_paused_controller_is_fenced_and_returns_when_it_resumes() {
-    let cluster = three_with_records();
+    let mut cluster = three_with_records();
     let paused = cluster.wait_whole().controller.to_wire();
     let alive = cluster.others(paused);
-    cluster[paused].signal(Signal::SIGSTOP);
+    cluster.pause(paused);
     wait_fenced(&cluster, paused);
     create_on(&cluster[alive[0]], "meanwhile", &alive);
 
-    cluster[paused].signal(Signal::SIGCONT);
+    cluster.resume(paused);
     cluster.wait_whole();
     wait_listed(&cluster, alive[0], &[1, 2, 3]);
     wait_leaders(&cluster[paused], "meanwhile", &alive);
     assert_serves(&cluster[alive[0]], paused);
+}
+
+#[test]
+fn a_controller_that_is_cut_off_is_fenced_and_returns_when_its_links_do() {
+    let mut cluster = Cluster::builder(3).proxied().start();
+    fill(&cluster);
+    let lonely = cluster.wait_whole().controller.to_wire();
+    let rest = cluster.others(lonely);
+    cluster.isolate(lonely);
+    wait_fenced(&cluster, lonely);
+    create_on(&cluster[rest[0]], "meanwhile", &rest);
+    assert!(cluster.partition(lonely, "meanwhile").is_err());
+
+    cluster.rejoin(lonely);
+    cluster.wait_whole();
+    wait_leaders(&cluster[lonely], "meanwhile", &rest);
+    assert_serves(&cluster[rest[0]], lonely);
 }
 
 #[test]

@@ -1,53 +1,16 @@
 //! What the cluster's tests share.
 
-use std::process::Command;
-
 use larch_protocol::admin::Cluster as Status;
 use larch_protocol::wire::create_topics_request::CreatableReplicaAssignment;
 use larch_protocol::wire::{CreateTopicsRequest, RequestResponsePair};
 use larch_protocol::{ErrorCode, message};
+pub use larch_tests::UNHURRIED;
 use larch_tests::raw::request;
-use larch_tests::{Broker, Cluster, Larch, Output, Run, Transport, program};
-use larch_tests::{wait_for_ok, wait_until};
-use serde_json::Value;
-
-/// A session that no slow moment outlasts. Elections take longer with it too.
-pub const UNHURRIED: &str = "cluster.session_timeout = '12s'";
-
-/// One of the client programs, starting from `brokers`.
-pub fn client(name: &str, brokers: &str, args: &str) -> Command {
-    let mut command = Command::new(program(name));
-    command.args(args.split_whitespace()).args(["-b", brokers]);
-    if !args.contains("--timeout") {
-        command.args(["--timeout", "60s"]);
-    }
-    command
-}
+pub use larch_tests::tools::*;
+use larch_tests::{Broker, Cluster, Larch, Run, Transport, wait_for_ok, wait_until};
 
 pub fn plain(node: &Larch) -> String {
     node.address(Transport::Plain)
-}
-
-#[track_caller]
-pub fn admin(via: &Larch, args: &str) -> Output {
-    client("larch-admin", &plain(via), args).run()
-}
-
-/// Repeats a command until it exits with `code`.
-#[track_caller]
-pub fn admin_until(code: i32, via: &Larch, args: &str) -> Output {
-    wait_for_ok(&format!("`{args}` to exit with {code}"), || {
-        let output = admin(via, args);
-        if output.status.code() == Some(code) { Ok(output) } else { Err(output.stderr) }
-    })
-}
-
-pub fn json(output: &Output) -> Value {
-    serde_json::from_slice(&output.stdout).unwrap()
-}
-
-pub fn larch_broker() -> Command {
-    Command::new(program("larch-broker"))
 }
 
 /// Sends `request` until its error `code` is not retriable, and asserts success. A try that timed
@@ -169,23 +132,10 @@ pub fn voters(status: &Status) -> Vec<i32> {
     status.nodes.iter().filter(|node| node.voter).map(|node| node.id.to_wire()).collect()
 }
 
-/// Waits until one line of a node's log holds all of `phrases`.
-#[track_caller]
-pub fn wait_logged(node: &Larch, phrases: &[&str]) {
-    wait_until(&format!("node {} to log {phrases:?}", node.node_id()), || {
-        has_logged(node, phrases)
-    });
-}
-
 /// As [`wait_logged`], for whichever node of a cluster.
 #[track_caller]
 pub fn wait_any_logged(cluster: &Cluster, phrases: &[&str]) {
     wait_until(&format!("a node to log {phrases:?}"), || {
-        cluster.ids().into_iter().any(|id| has_logged(&cluster[id], phrases))
+        cluster.ids().into_iter().any(|id| cluster[id].has_logged(phrases))
     });
-}
-
-fn has_logged(node: &Larch, phrases: &[&str]) -> bool {
-    let mut lines = node.events().into_iter().map(|event| event.to_string());
-    lines.any(|line| phrases.iter().all(|phrase| line.contains(phrase)))
 }

@@ -11,6 +11,7 @@ use larch_tests::raw::{batch, encode, request};
 use larch_tests::{Broker, Larch, wait_until, wait_within};
 
 use crate::faultfs::{Fault, Op};
+use crate::observe::status;
 use crate::records::*;
 use crate::rig::{Rig, SEGMENTS, SICK, WELL};
 
@@ -89,13 +90,6 @@ fn a_disk_that_hangs_during_a_stop_holds_it_up_only_until_io_timeout() {
     rig.disk.clear_all();
     rig.larch.restart();
     assert_serves(&rig.larch, SICK, 0..BATCH);
-}
-
-/// A number from the broker's `/proc` status.
-fn status(larch: &Larch, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", larch.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 /// A broker with 32 MiB of buffers, all of whose calls on the sick disk hang for good.

@@ -1,5 +1,6 @@
 //! What an operator sees of a broker's directories: metrics, log lines and `larch-admin`.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -66,4 +67,11 @@ impl Observe for Larch {
         let mut admin = Command::new(program("larch-admin"));
         admin.args(words).args(["-b", &self.address(Transport::Plain)]).run()
     }
+}
+
+/// A number from the broker's `/proc` status.
+pub fn status(larch: &Larch, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", larch.pid())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }

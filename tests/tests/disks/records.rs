@@ -5,21 +5,15 @@ use std::ops::Range;
 use bytes::Bytes;
 use larch_protocol::wire::{DeleteTopicsRequest, FetchRequest, ProduceRequest};
 use larch_protocol::{ErrorCode, message};
+pub use larch_tests::raw::numbered::{BATCH, value};
 use larch_tests::raw::{Connection, batch, records_in, request};
 use larch_tests::{Broker, Larch, Transport, wait_for, wait_until};
 use nix::sys::socket::{setsockopt, sockopt};
 
 /// How many records a filled topic holds.
 pub const RECORDS: i64 = 20_000;
-/// A batch of so many has an index entry to itself, so that finding it reads nothing.
-pub const BATCH: i64 = 200;
 /// The segment size at which a filled topic has five segments, of 4,000 records each.
 pub const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "2097152");
-
-/// The 512 bytes that belong at `offset`.
-pub fn value(offset: i64) -> String {
-    format!("{offset:15} ").repeat(32)
-}
 
 pub fn batch_for(offsets: Range<i64>) -> Bytes {
     batch(offsets.map(value))

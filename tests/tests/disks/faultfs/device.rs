@@ -62,12 +62,16 @@ impl Device {
         self.synced_bytes.is_some() || !self.lost.is_empty()
     }
 
-    pub fn cut_power(&mut self, file: &File) -> io::Result<()> {
+    /// Keeps `share` of what was appended since the last sync, and returns how many bytes it drops.
+    pub fn cut_power(&mut self, file: &File, share: f64) -> io::Result<u64> {
         let Device { synced_bytes, replaced, lost } = std::mem::take(self);
         for (position, bytes) in lost.iter().chain(replaced.iter().rev()) {
             file.write_all_at(bytes, *position)?;
         }
-        synced_bytes.map_or(Ok(()), |bytes| file.set_len(bytes))
+        let Some(synced) = synced_bytes else { return Ok(0) };
+        let appended = file.metadata()?.len().saturating_sub(synced);
+        let kept = (appended as f64 * share) as u64;
+        file.set_len(synced + kept).map(|()| appended - kept)
     }
 }
 

@@ -100,11 +100,18 @@ impl FaultFs {
 
     /// Drops what no sync has made durable, and fails every call until [`FaultFs::clear_all`].
     pub fn cut_power(&self) {
+        self.cut_power_keeping(0.0);
+    }
+
+    /// As [`FaultFs::cut_power`], but the first `share` of each file's unsynced tail stays, which
+    /// tears it. Returns how many appended bytes are lost.
+    pub fn cut_power_keeping(&self, share: f64) -> u64 {
         let mut state = self.state();
         state.fail_everything();
-        state.tree.cut_power().unwrap();
+        let dropped_bytes = state.tree.cut_power(share).unwrap();
         drop(state);
         self.drop_cache();
+        dropped_bytes
     }
 
     /// The calls of these kinds on matching paths, failed ones too, and the bytes that they moved.

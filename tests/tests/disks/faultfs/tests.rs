@@ -31,6 +31,14 @@ fn errno<T: std::fmt::Debug>(result: io::Result<T>) -> Errno {
 }
 
 #[test]
+fn a_power_cut_can_keep_the_first_part_of_an_unsynced_tail() {
+    let disk = FaultFs::mount();
+    file_of(&disk, "a", b"synced").write_all_at(b"12345678", 6).unwrap();
+    assert_eq!(disk.cut_power_keeping(0.25), 6);
+    assert_eq!(fs::read(disk.backing("a")).unwrap(), b"synced12");
+}
+
+#[test]
 fn a_bad_range_stops_pread_and_sendfile_even_where_it_was_cached() {
     let disk = FaultFs::mount();
     let file = file_of(&disk, "a.log", &[7; 4 * PAGE]);

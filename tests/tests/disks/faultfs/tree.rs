@@ -165,14 +165,15 @@ impl Tree {
         fate.check()
     }
 
-    pub fn cut_power(&mut self) -> io::Result<()> {
+    pub fn cut_power(&mut self, share: f64) -> io::Result<u64> {
+        let mut dropped_bytes = 0;
         for id in self.named.values().copied().collect::<Vec<_>>() {
             if self.node(id).device.differs() {
                 let file = self.reopen(id)?;
-                self.node(id).device.cut_power(&file)?;
+                dropped_bytes += self.node(id).device.cut_power(&file, share)?;
             }
         }
-        Ok(())
+        Ok(dropped_bytes)
     }
 
     fn number(&mut self, path: &str) -> INodeNo {

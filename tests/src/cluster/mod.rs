@@ -1,5 +1,9 @@
 //! Several [`Larch`] processes whose config files make them one cluster.
 
+mod faults;
+mod partitions;
+
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::path::Path;
 
@@ -7,13 +11,20 @@ use larch_protocol::ErrorCode;
 use larch_protocol::admin::{Cluster as Status, Command, LarchAdminRequest};
 use tempfile::TempDir;
 
+pub use self::partitions::Partition;
+use crate::proxy::Proxy;
 use crate::{Broker, Larch, LarchBuilder, Pki, Transport, wait_for_ok};
+
+/// A session that no slow moment outlasts. Elections take longer with it too.
+pub const UNHURRIED: &str = "cluster.session_timeout = '12s'";
 
 /// How a [`Cluster`] is started.
 #[derive(Clone, Debug)]
 pub struct ClusterBuilder {
     voters: i32,
+    learners: i32,
     tls: bool,
+    proxied: bool,
     node: LarchBuilder,
 }
 
@@ -21,6 +32,21 @@ impl ClusterBuilder {
     /// Puts mutual TLS on the cluster listeners, with an authority of their own.
     pub fn tls(self) -> Self {
         Self { tls: true, ..self }
+    }
+
+    /// Adds nodes that do not vote, with the ids after the voters'.
+    pub fn learners(self, learners: i32) -> Self {
+        Self { learners, ..self }
+    }
+
+    /// Has the nodes reach each other through relays, so that [`Cluster::cut`] can part them.
+    pub fn proxied(self) -> Self {
+        Self { proxied: true, ..self }
+    }
+
+    /// Adds to every node's config file.
+    pub fn toml(self, lines: &str) -> Self {
+        self.each(|node| node.toml(lines))
     }
 
     /// Changes every node's settings.
@@ -31,10 +57,7 @@ impl ClusterBuilder {
     /// Starts every node, and waits until the cluster is whole.
     #[track_caller]
     pub fn start(self) -> Cluster {
-        let mut cluster = self.prepare();
-        cluster.start_nodes(&cluster.ids());
-        cluster.wait_whole();
-        cluster
+        self.prepare().started()
     }
 
     /// Writes the nodes' files and starts nothing.
@@ -45,19 +68,30 @@ impl ClusterBuilder {
         if let Some(pki) = &peer_pki {
             node = node.peer_pki(pki);
         }
-        let mut nodes: Vec<_> =
-            (1..=self.voters).map(|id| node.clone().node_id(id).prepare()).collect();
-        let voters: Vec<_> = nodes.iter().map(Larch::as_voter).collect();
+        let ids = 1..=self.voters + self.learners;
+        let mut nodes: Vec<_> = ids.map(|id| node.clone().node_id(id).prepare()).collect();
+        let mut proxies = Vec::new();
+        for node in nodes.iter_mut().filter(|_| self.proxied) {
+            let proxy = Proxy::to(node.peer_address());
+            node.reconfigure(|it| it.peers_call(proxy.address()));
+            proxies.push(proxy);
+        }
+        let voters: Vec<_> = nodes[..self.voters as usize].iter().map(Larch::as_voter).collect();
         nodes.iter_mut().for_each(|node| node.reconfigure(|it| it.voters(&voters)));
-        Cluster { nodes, template: node.voters(&voters), peer_pki, _dir: dir }
+        let (template, away) = (node.voters(&voters), BTreeSet::new());
+        Cluster { nodes, proxies, away, template, peer_pki, _dir: dir }
     }
 }
 
 /// Nodes with ids from 1, by which they are indexed. One authority is behind all of their TLS
-/// listeners for clients. As a [`Broker`], a cluster is its node 1.
+/// listeners for clients. As a [`Broker`], a cluster is its node 1, but clients start from all.
 #[derive(Debug)]
 pub struct Cluster {
     nodes: Vec<Larch>,
+    /// One before each node's cluster listener, or none.
+    proxies: Vec<Proxy>,
+    /// The nodes that are paused or isolated.
+    away: BTreeSet<i32>,
     template: LarchBuilder,
     peer_pki: Option<Pki>,
     _dir: TempDir,
@@ -72,7 +106,15 @@ impl Cluster {
 
     /// Default settings for this many voters, to be changed.
     pub fn builder(voters: i32) -> ClusterBuilder {
-        ClusterBuilder { voters, tls: false, node: Larch::builder() }
+        ClusterBuilder { voters, learners: 0, tls: false, proxied: false, node: Larch::builder() }
+    }
+
+    /// Starts every node of a prepared cluster, and waits until it is whole.
+    #[track_caller]
+    pub fn started(mut self) -> Cluster {
+        self.start_nodes(&self.ids());
+        self.wait_whole();
+        self
     }
 
     /// Every node's id, whether it runs or not.
@@ -83,11 +125,6 @@ impl Cluster {
     /// The ids of all nodes but one.
     pub fn others(&self, id: i32) -> Vec<i32> {
         self.ids().into_iter().filter(|&other| other != id).collect()
-    }
-
-    /// Every node's address for clients, with commas between them.
-    pub fn bootstrap(&self, transport: Transport) -> String {
-        Vec::from_iter(self.nodes.iter().map(|node| node.address(transport))).join(",")
     }
 
     /// The PEM file of the authority behind the cluster listeners.
@@ -129,12 +166,14 @@ impl Cluster {
         })
     }
 
-    /// Waits until every node is unfenced and has caught up, and every partition has a leader.
+    /// Waits until every node is unfenced and has caught up, and every partition has a leader and
+    /// all of its replicas in sync.
     #[track_caller]
     pub fn wait_whole(&self) -> Status {
         self.wait_status(1, "the cluster to be whole", |status| {
             let well = status.nodes.iter().filter(|node| node.caught_up && !node.fenced);
-            status.leaderless == 0 && well.map(|node| node.id.to_wire()).eq(self.ids())
+            (status.leaderless, status.under_replicated) == (0, 0)
+                && well.map(|node| node.id.to_wire()).eq(self.ids())
         })
     }
 }
@@ -156,6 +195,10 @@ impl IndexMut<i32> for Cluster {
 impl Broker for Cluster {
     fn address(&self, transport: Transport) -> String {
         self[1].address(transport)
+    }
+
+    fn bootstrap(&self, transport: Transport) -> String {
+        Vec::from_iter(self.nodes.iter().map(|node| node.address(transport))).join(",")
     }
 
     fn ca(&self) -> &Path {
