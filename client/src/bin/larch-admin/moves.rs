@@ -51,7 +51,8 @@ pub fn targets(plan: &[PartitionMove]) -> Targets<'_> {
     plan.iter().map(|it| ((it.topic.as_str(), it.partition), &it.to[..])).collect()
 }
 
-/// Waits until none of these partitions is moving, and fails unless each has arrived.
+/// Waits until none of these partitions is moving, and fails unless each has arrived. It gives up
+/// when nothing has moved for the timeout, and one of them has no leader.
 pub async fn wait(
     console: &Console,
     client: &Client,
@@ -60,6 +61,7 @@ pub async fn wait(
 ) -> Result<(), Failure> {
     let (admin, bar) = (client.admin(), console.bar(label));
     let (mut most_bytes, mut missed) = (0, BTreeSet::new());
+    let (mut last_left, mut last_change) = (None, Instant::now());
     loop {
         let mut pending = admin.reassignments().await?;
         pending.retain(|it| targets.contains_key(&(it.topic.as_str(), it.partition)));
@@ -75,6 +77,12 @@ pub async fn wait(
                     console.note(format_args!("waiting for broker {id}, which is away"))
                 });
             }
+        }
+        if last_left.replace((pending.len(), left_bytes)) != last_left {
+            last_change = Instant::now();
+        } else if last_change.elapsed() >= console.timeout() {
+            require_leaders(client, &pending).await?;
+            last_change = Instant::now();
         }
         most_bytes = left_bytes.max(most_bytes);
         bar.set_length(most_bytes);
@@ -94,6 +102,20 @@ pub async fn wait(
             _ => sleep(LOOK_EVERY).await,
         }
     }
+}
+
+async fn require_leaders(client: &Client, pending: &[Reassignment]) -> Result<(), Failure> {
+    let topics = client.admin().topics().await?;
+    for Reassignment { topic: name, partition, .. } in pending {
+        let topic = topics.binary_search_by_key(&name, |it| &it.name).ok().map(|at| &topics[at]);
+        if topic.is_some_and(|topic| topic.leader(*partition).is_err()) {
+            return Err(Failure::Failed(format!(
+                "{name}:{partition} has no leader to copy from, and its move goes on once it has \
+                 one; see `larch-admin topic describe {name}`"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Says of each partition that is not on its brokers where it is. A deleted one is not missed.
