@@ -47,8 +47,16 @@ impl Broker {
         self.controller.image()
     }
 
+    /// How many replicas a topic gets unless it says otherwise.
+    pub fn default_replication_factor(&self) -> i16 {
+        let voters = || self.controller.voter_count().clamp(1, 3) as i16;
+        self.config.topics.replication_factor.map_or_else(voters, |replicas| replicas as i16)
+    }
+
     pub fn is_ready(&self) -> bool {
-        self.ready.load(SeqCst) && self.image().broker(self.node()).is_some_and(|it| !it.fenced)
+        self.ready.load(SeqCst)
+            && !self.replicas.is_winding_down()
+            && self.image().broker(self.node()).is_some_and(|it| !it.fenced)
     }
 
     pub async fn propose<P: Proposal>(&self, proposal: P) -> Result<P::Output, Rejection> {

@@ -13,6 +13,8 @@ mod moves;
 mod net;
 pub mod node;
 mod replica;
+mod replication;
 pub mod tools;
 
 pub use net::abort_on_shared_panics;
+pub use replica::machine;

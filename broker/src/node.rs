@@ -21,10 +21,13 @@ use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
 use crate::moves::{self, Moves};
 use crate::net::{self, Budget, Listener};
-use crate::{http, replica};
+use crate::{http, replica, replication};
 
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
+
+/// How long a stop waits for followers to fetch what this broker has taken.
+const WIND_DOWN_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Without a quorum there is nobody to hand over to, and the stop goes on.
 const RETIRE_PATIENCE: Duration = Duration::from_secs(2);
@@ -40,19 +43,34 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
     };
     background.spawn(reload_on(hangups, file, broker.clone()));
 
+    let mut serving = Box::pin(serve(&broker, listeners));
     let outcome = tokio::select! {
-        () = serve(&broker, listeners) => Ok(()),
+        () = &mut serving => Ok(()),
         () = stop.heard() => Ok(()),
         failure = broker.controller.failed() => Err(failure).context("the metadata directory failed"),
         why = broker.controller.heartbeats(broker.sender) => Err(why).context("this broker has been replaced"),
     };
     tracing::info!("stopping");
     broker.ready.store(false, SeqCst);
-    tokio::join!(broker.controller.retire(broker.sender, RETIRE_PATIENCE), broker.dirs.finish());
+    if broker.config.cluster.is_some() {
+        // Clients are answered meanwhile, so they hear where to go rather than lose a connection.
+        tokio::select! {
+            () = hand_over(&broker) => {}
+            () = &mut serving => {}
+        }
+    }
+    drop(serving);
+    broker.dirs.finish().await;
     background.shutdown().await;
     broker.controller.shutdown().await;
     tracing::info!("stopped");
     outcome
+}
+
+async fn hand_over(broker: &Broker) {
+    let patience = WIND_DOWN_PATIENCE.min(broker.replicas.hub.timing.session_timeout / 4);
+    let _or_followers_are_slow = tokio::time::timeout(patience, broker.replicas.wind_down()).await;
+    broker.controller.retire(broker.sender, RETIRE_PATIENCE).await;
 }
 
 /// Starts all of a node but its signals, and gives its listeners bound and not yet served.
@@ -79,8 +97,10 @@ pub(crate) async fn start(
     }
 
     let mut options = Options::new(disk, &config.metadata_dir, config.node_id);
+    let mut dialer = None;
     if let Some(cluster) = &config.cluster {
-        options = options.peers(net::peers::open(cluster, background).await?);
+        let (peers, following) = net::peers::open(cluster, started.clone(), background).await?;
+        (options, dialer) = (options.peers(peers), Some(following));
     }
     let controller = Controller::start(options.log_dirs(identities.found())).await?;
     let dirs = dirs::start(setup, identities, controller.clone()).await?;
@@ -107,7 +127,7 @@ pub(crate) async fn start(
         sender: sender.context("cannot register with the controller")?,
         topic_defaults: config.topic_defaults(),
         budget: Budget::new(config.limits.buffer_memory.0 as usize),
-        replicas: Default::default(),
+        replicas: replica::Replicas::new(config::timing(config.cluster.as_ref())),
         moves: Moves::new(config.limits.move_rate.0),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
@@ -120,6 +140,7 @@ pub(crate) async fn start(
     started.get_or_init(|| broker.clone());
     background.spawn(dirs::publish(broker.clone()));
     background.spawn(replica::follow_metadata(broker.clone()));
+    background.spawn(replication::run(broker.clone(), dialer));
     background.spawn(moves::run(broker.clone()));
     Ok((broker, listeners))
 }

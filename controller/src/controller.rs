@@ -220,6 +220,11 @@ impl Controller {
         self.node.within(patience, self.node.ask_remove(node)).await
     }
 
+    /// How many voters the quorum has.
+    pub fn voter_count(&self) -> usize {
+        self.node.quorum.members().voter_ids().len()
+    }
+
     /// How many voters this node has heard from within a session, itself included.
     pub fn voters_online(&self) -> usize {
         self.node.voters_online()

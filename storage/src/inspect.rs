@@ -69,7 +69,7 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
     let (marks, caches) = (marks.unwrap_or_default().marks, Caches::new(CacheLimits::default()));
     for (path, _) in folders.into_iter().filter(|(_, kind)| *kind == Folder::Replica) {
         let location = Location::new(disk.clone(), caches.clone(), path);
-        let mark_of = |manifest: &Manifest| marks.get(&manifest.replica.id).copied();
+        let mark_of = |manifest: &Manifest| marks.get(&manifest.replica.id).map(|it| it.mark);
         report.findings.extend(log::inspect::verify(&location, mark_of)?);
         report.replicas += 1;
     }

@@ -49,12 +49,20 @@ pub(super) async fn admit(
     topic: &str,
     data: PartitionProduceData,
     version: i16,
+    waits_for_all: bool,
 ) -> Result<(Arc<Replica>, Admitted), Refusal> {
     let (broker, records) = (&client.broker, data.records.unwrap_or_default());
     let header = Header::parse(&records);
     let follows =
         header.as_ref().is_ok_and(|it| client.sequences.lock().follows(topic, data.index, it));
     let replica = replica::leading(broker, image, topic, data.index, None)?;
+    if broker.replicas.is_winding_down() {
+        return Err(Refusal::new(ErrorCode::NOT_LEADER_OR_FOLLOWER, "the broker is stopping"));
+    }
+    if waits_for_all && replica.is_short() {
+        let why = "fewer replicas are in sync than the topic's min.insync.replicas";
+        return Err(Refusal::new(ErrorCode::NOT_ENOUGH_REPLICAS, why));
+    }
     let codec = header?.codec();
     if version < 7 && codec == Ok(Codec::Zstd) {
         return Err(ErrorCode::UNSUPPORTED_COMPRESSION_TYPE.into());

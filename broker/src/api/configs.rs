@@ -137,7 +137,7 @@ fn broker_entries(broker: &Broker) -> Vec<Entry> {
         [
             ("auto.create.topics.enable", Boolean, config.topics.auto_create.to_string()),
             ("broker.id", Int, config.node_id.to_string()),
-            ("default.replication.factor", Int, config.replication_factor().to_string()),
+            ("default.replication.factor", Int, broker.default_replication_factor().to_string()),
             ("delete.topic.enable", Boolean, true.to_string()),
             ("inter.broker.protocol.version", ConfigType::String, KAFKA_RELEASE.to_owned()),
             ("log.dirs", List, dirs.join(",")),

@@ -10,7 +10,7 @@ use larch_protocol::frame::RequestHead;
 use larch_protocol::wire::FetchRequest;
 use larch_protocol::wire::fetch_request::FetchPartition;
 use larch_protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId, PartitionIndex};
-use larch_storage::log::{Patience, ReadError, ReadLimits, Slice};
+use larch_storage::log::{ReadLimits, Slice};
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::{Instant, timeout_at};
 
@@ -20,6 +20,7 @@ use crate::replica::{self, Replica};
 
 /// Kafka's `fetch.max.bytes`.
 const REPLY_BYTES_MAX: usize = 55 << 20;
+const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn fetch(client: Arc<Client>, head: RequestHead, request: FetchRequest) -> Reply {
     // There are no sessions: every reply names session 0, so a client never has one to continue.
@@ -72,6 +73,8 @@ struct Round {
     starved: Option<PartitionId>,
     /// Taken before the partitions were read, so that no change is missed.
     changes: Vec<OwnedNotified>,
+    /// Whether the controller has confirmed the metadata, if it was asked to.
+    is_current: Option<bool>,
 }
 
 impl Round {
@@ -83,6 +86,7 @@ impl Round {
             urgent: false,
             starved: None,
             changes: Vec::new(),
+            is_current: None,
         };
         let mut readable = Vec::new();
         for topic in &request.topics {
@@ -127,6 +131,23 @@ impl Round {
         round
     }
 
+    /// Whether an offset above the high watermark is surely one that no leader has shown. "Out of
+    /// range" makes a consumer jump, so neither a new leader nor a deposed one may say it.
+    async fn may_judge(&mut self, client: &Client, replica: &Replica, offset: Offset) -> bool {
+        let (broker, id) = (&client.broker, replica.log.name().id);
+        if !replica.knows_the_watermark() {
+            return false;
+        }
+        if offset <= replica.log.positions().end || broker.image().brokers().len() == 1 {
+            return true;
+        }
+        if self.is_current.is_none() {
+            self.is_current = Some(broker.controller.refresh(REFRESH_PATIENCE).await.is_ok());
+        }
+        self.is_current == Some(true)
+            && broker.image().partition(id).is_some_and(|it| replica.leads(it))
+    }
+
     async fn read(
         &mut self,
         client: &Client,
@@ -147,17 +168,14 @@ impl Round {
                 .min(bytes_max.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
         };
-        let slice = match replica.log.read(offset, limits, Patience::Never) {
-            // Looking into a span costs a read, and nothing that it could find would fit.
-            Err(ReadError::WouldWait) if limits.bytes_max == 0 && !limits.at_least_one => {
-                Ok(Slice { region: None, more: true })
-            }
-            Err(ReadError::WouldWait) => {
-                client.look_up(replica, move |log| log.read(offset, limits, Patience::Wait)).await
-            }
-            other => other.map_err(|error| client.judge(replica, error)),
-        };
-        let Slice { region, more } = slice?;
+        if offset > limits.end && !self.may_judge(client, replica, offset).await {
+            // Older clients do not know the code, and would not retry.
+            return Err(match version {
+                11.. => ErrorCode::OFFSET_NOT_AVAILABLE,
+                _ => ErrorCode::NOT_LEADER_OR_FOLLOWER,
+            });
+        }
+        let Slice { region, more } = replica.read(offset, limits, client.tells_sides_apart).await?;
 
         self.urgent |= more;
         self.bytes += region.as_ref().map_or(0, |region| region.len());

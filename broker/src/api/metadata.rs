@@ -93,10 +93,14 @@ async fn create_missing(
         configs: Vec::new(),
     };
     let plan = topics::Plan { timeout: CONTROLLER_PATIENCE, validate_only: false };
-    let created = topics::create_all(broker, missing.iter().map(new).collect(), plan).await;
+    let created =
+        topics::create_each(broker, missing.iter().map(new).map(Ok).collect(), plan).await;
     let failure = |(name, outcome): (&str, Result<_, larch_controller::Rejection>)| {
         let code = outcome.err()?.code;
-        let retry = code.is_retriable() || code == ErrorCode::TOPIC_ALREADY_EXISTS;
+        // The default follows the voters, whose brokers may be a moment from registering.
+        let is_early = code == ErrorCode::INVALID_REPLICATION_FACTOR
+            && broker.config.topics.replication_factor.is_none();
+        let retry = code.is_retriable() || code == ErrorCode::TOPIC_ALREADY_EXISTS || is_early;
         Some((name.to_owned(), if retry { ErrorCode::LEADER_NOT_AVAILABLE } else { code }))
     };
     missing.into_iter().zip(created).filter_map(failure).collect()
@@ -139,7 +143,8 @@ fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTo
         // The broker knows of its own disk's failure before the metadata does.
         let lost = |node| node == broker.node() && replica::is_lost(broker, id, partition);
         let offline = partition.replicas.iter().filter(|it| image.is_offline(it) || lost(it.node));
-        let leader = match partition.leader.filter(|&leader| !lost(leader)) {
+        let stranded = |node| node == broker.node() && replica::is_stranded(broker, id);
+        let leader = match partition.leader.filter(|&leader| !lost(leader) && !stranded(leader)) {
             Some(leader) if listens(leader) => Ok(leader),
             Some(_) => Err(ErrorCode::LISTENER_NOT_FOUND),
             None => Err(ErrorCode::LEADER_NOT_AVAILABLE),

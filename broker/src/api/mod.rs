@@ -6,7 +6,6 @@ mod cluster;
 mod configs;
 mod fetch;
 mod log_dirs;
-mod lookup;
 mod metadata;
 mod offsets;
 mod partitions;

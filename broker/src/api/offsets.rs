@@ -23,8 +23,10 @@ use larch_protocol::wire::{
 };
 use larch_protocol::{ErrorCode, LeaderEpoch, Offset, message};
 use larch_storage::log::TimedOffset;
+use tokio::time::{Instant, timeout_at};
 
 use super::Client;
+use super::topics::Plan;
 use crate::replica::{self, Replica};
 
 const LATEST: i64 = -1;
@@ -83,18 +85,25 @@ async fn find(
     version: i16,
 ) -> Result<Option<(TimedOffset, Option<LeaderEpoch>)>, ErrorCode> {
     let replica = client.leading(topic, wanted.partition_index, wanted.current_leader_epoch)?;
-    let end = replica.high_watermark();
+    // A lower answer than the last leader gave would send a consumer back (KIP-207).
+    if wanted.timestamp != EARLIEST && !replica.knows_the_watermark() {
+        return Err(match version {
+            5.. => ErrorCode::OFFSET_NOT_AVAILABLE,
+            _ => ErrorCode::LEADER_NOT_AVAILABLE,
+        });
+    }
+    let (end, sides) = (replica.high_watermark(), client.tells_sides_apart);
     let untimed = |offset| TimedOffset { offset, timestamp: NO_TIMESTAMP };
     let found = match wanted.timestamp {
         LATEST => return Ok(Some((untimed(end), replica.epoch()))),
         EARLIEST => Some(untimed(replica.log.positions().start)),
         NEWEST_TIMESTAMP if version >= 7 => {
-            client.look_up(&replica, move |log| log.find_newest(end)).await?
+            replica.look_up(sides, move |log| log.find_newest(end)).await?
         }
-        time @ 0.. => client.look_up(&replica, move |log| log.find_time(time, end)).await?,
+        time @ 0.. => replica.look_up(sides, move |log| log.find_time(time, end)).await?,
         _ => return Err(ErrorCode::UNSUPPORTED_VERSION),
     };
-    Ok(found.map(|found| (found, replica.log.epochs().epoch_at(found.offset))))
+    Ok(found.map(|found| (found, replica.log.epoch_at(found.offset))))
 }
 
 pub async fn for_leader_epoch(
@@ -105,8 +114,7 @@ pub async fn for_leader_epoch(
     let end_of = |topic: &str, wanted: &OffsetForLeaderPartition| {
         let replica = client.leading(topic, wanted.partition, wanted.current_leader_epoch);
         let found = replica.as_ref().ok().zip(LeaderEpoch::from_wire(wanted.leader_epoch));
-        let found =
-            found.and_then(|(it, asked)| it.log.epochs().end_of(asked, it.log.positions().end));
+        let found = found.and_then(|(it, asked)| it.log.end_of_epoch(asked));
         message!(EpochEndOffset {
             partition: wanted.partition,
             error_code: replica.err().unwrap_or(ErrorCode::NONE).0,
@@ -126,12 +134,13 @@ pub async fn delete_records(
     request: DeleteRecordsRequest,
     _version: i16,
 ) -> DeleteRecordsResponse {
-    let mut topics = Vec::new();
+    let (mut topics, deadline) =
+        (Vec::new(), Instant::now() + Plan::of(request.timeout_ms, false).timeout);
     for DeleteRecordsTopic { name, partitions: wanted, .. } in request.topics {
         let mut partitions = Vec::new();
         // A few at a time share the wait for their syncs, without flooding the directory's queue.
         for some in wanted.chunks(16) {
-            let trimmed = join_all(some.iter().map(|it| trim(&client, &name, it))).await;
+            let trimmed = join_all(some.iter().map(|it| trim(&client, &name, it, deadline))).await;
             partitions.extend(some.iter().zip(trimmed).map(|(it, start)| {
                 message!(DeleteRecordsPartitionResult {
                     partition_index: it.partition_index,
@@ -149,10 +158,17 @@ async fn trim(
     client: &Client,
     topic: &str,
     wanted: &DeleteRecordsPartition,
+    deadline: Instant,
 ) -> Result<Offset, ErrorCode> {
     let replica = client.leading(topic, wanted.partition_index, -1)?;
-    let end = replica.high_watermark();
+    let (is_known, end) = (replica.knows_the_watermark(), replica.high_watermark());
+    if !is_known && (wanted.offset == LATEST || wanted.offset > end.to_wire()) {
+        return Err(ErrorCode::LEADER_NOT_AVAILABLE);
+    }
     let start = if wanted.offset == LATEST { Some(end) } else { Offset::from_wire(wanted.offset) };
     let start = start.filter(|&start| start <= end).ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?;
-    replica.trim(start).await.map_err(|refusal| refusal.code)
+    let start = replica.trim(start).await.map_err(|refusal| refusal.code)?;
+    let everywhere = timeout_at(deadline, replica.trimmed_everywhere(start)).await;
+    everywhere.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)?.map_err(|refusal| refusal.code)?;
+    Ok(start)
 }

@@ -27,7 +27,7 @@ pub(super) fn placed<'a>(broker: &Broker, image: &'a Image) -> Vec<Placed<'a>> {
             let Some(here) = partition.replica(broker.node()) else { continue };
             let Some(dir) = here.dir else { continue };
             let open = broker.replicas.get(id);
-            let served = open.as_ref().is_some_and(|it| it.leads(partition) && it.dir.id() == dir);
+            let served = replica::is_served(broker, image, id, partition);
             all.push(Placed {
                 id,
                 topic,

@@ -49,7 +49,7 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
         for data in topic.partition_data {
             let index = data.index;
             let admitted = match acks {
-                -1..=1 => admit(client, &image, &topic.name, data, version).await,
+                -1..=1 => admit(client, &image, &topic.name, data, version, acks == ACKS_ALL).await,
                 _ => Err(ErrorCode::INVALID_REQUIRED_ACKS.into()),
             };
             partitions.push((index, admitted.map(|(replica, batch)| replica.append(batch))));
@@ -80,23 +80,27 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
 }
 
 async fn acknowledged(
-    written: Result<impl Future<Output = Written>, Refusal>,
+    written: Result<impl Future<Output = Result<Written, Refusal>>, Refusal>,
     acks: i16,
     deadline: Instant,
-) -> Written {
+) -> Result<Written, Refusal> {
     let wait = async {
-        let (replica, appended) = written?.await?;
+        let written = written?.await?;
         if acks == ACKS_ALL {
-            replica.committed(appended.end).await?;
+            written.committed().await?;
         }
-        Ok((replica, appended))
+        Ok(written)
     };
     timeout_at(deadline, wait).await.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)?
 }
 
-fn respond(index: i32, outcome: Written, version: i16) -> PartitionProduceResponse {
+fn respond(
+    index: i32,
+    outcome: Result<Written, Refusal>,
+    version: i16,
+) -> PartitionProduceResponse {
     match outcome {
-        Ok((replica, appended)) => message!(PartitionProduceResponse {
+        Ok(Written { replica, appended, .. }) => message!(PartitionProduceResponse {
             index,
             base_offset: appended.base.to_wire(),
             log_append_time_ms: appended.append_time_ms.unwrap_or(-1),

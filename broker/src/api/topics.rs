@@ -80,19 +80,19 @@ pub(super) fn counts(broker: &Broker, partitions: i32, replicas: i16) -> Placeme
     let config = &broker.config;
     Placement::Counts {
         partitions: if partitions == -1 { config.topics.partitions as i32 } else { partitions },
-        replication_factor: if replicas == -1 { config.replication_factor() } else { replicas },
+        replication_factor: if replicas == -1 {
+            broker.default_replication_factor()
+        } else {
+            replicas
+        },
     }
 }
 
-pub(super) async fn create_all(
+pub(super) async fn create_each(
     broker: &Broker,
-    topics: Vec<NewTopic>,
+    topics: Each<NewTopic>,
     plan: Plan,
 ) -> Each<Arc<Topic>> {
-    create_each(broker, topics.into_iter().map(Ok).collect(), plan).await
-}
-
-async fn create_each(broker: &Broker, topics: Each<NewTopic>, plan: Plan) -> Each<Arc<Topic>> {
     let defaults = broker.topic_defaults.clone();
     let outcomes = plan.carry_out(broker, topics, |topics| CreateTopics { topics, defaults }).await;
     for topic in outcomes.iter().flatten().filter(|_| !plan.validate_only) {
@@ -147,21 +147,8 @@ fn new_topic(broker: &Broker, asked: &CreatableTopic) -> Result<NewTopic, Reject
         ),
         _ => return invalid("give either an assignment, or partitions and a replication factor"),
     };
-    let replicas = match &placement {
-        Placement::Counts { replication_factor, .. } => (*replication_factor).max(0) as usize,
-        Placement::Assigned(given) => given.iter().map(|(_, nodes)| nodes.len()).max().unwrap_or(0),
-    };
     let configs = asked.configs.iter().map(|it| (it.name.to_string(), owned(&it.value))).collect();
-    let topic =
-        NewTopic { id: TopicId::random(), name: asked.name.to_string(), placement, configs };
-    if replicas <= 1 {
-        return Ok(topic);
-    }
-    // It is refused either way, but whatever else is wrong with it says more.
-    let trial = CreateTopics { topics: vec![topic], defaults: broker.topic_defaults.clone() };
-    broker.controller.dry_run(trial)?.into_iter().try_for_each(|outcome| outcome.map(drop))?;
-    let why = "a partition has exactly 1 replica, as Larch does not replicate yet";
-    Err(Rejection::new(ErrorCode::INVALID_REPLICATION_FACTOR, why))
+    Ok(NewTopic { id: TopicId::random(), name: asked.name.to_string(), placement, configs })
 }
 
 pub(super) fn owned(value: &Option<StrBytes>) -> Option<String> {

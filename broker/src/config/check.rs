@@ -116,12 +116,8 @@ fn check_topics(config: &Config) -> Result<(), Mistake> {
     let most = larch_controller::PARTITIONS_PER_TOPIC_MAX;
     let in_range = (1..=most).contains(&(topics.partitions as usize));
     require(in_range, "topics.partitions", &format!("it must be from 1 to {most}"))?;
-    let one = topics.replication_factor.is_none_or(|replicas| replicas == 1);
-    require(
-        one,
-        "topics.replication_factor",
-        "a partition has exactly 1 replica, as Larch does not replicate yet",
-    )?;
+    let sound = topics.replication_factor.is_none_or(|it| (1..=i16::MAX as u16).contains(&it));
+    require(sound, "topics.replication_factor", &format!("it must be from 1 to {}", i16::MAX))?;
     for (name, value) in &topics.defaults.0 {
         let key = format!("topics.defaults.{name}");
         require(name != topic_config::DURABILITY, &key, "set storage.durability instead")?;
@@ -151,10 +147,5 @@ impl Config {
                 defaults.with_durability(topic_config::Durability::PageCache)
             }
         }
-    }
-
-    /// How many replicas a topic gets unless it says otherwise.
-    pub fn replication_factor(&self) -> i16 {
-        self.topics.replication_factor.map_or(1, |replicas| replicas as i16)
     }
 }

@@ -7,7 +7,8 @@ use larch_protocol::NodeId;
 use serde::Deserialize;
 
 use super::check::{Mistake, check_advertised, require, resolve};
-use super::{Address, Span};
+use super::{Address, Patience, Span};
+use crate::machine::Timing;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,6 +22,26 @@ pub struct Cluster {
     insecure: bool,
     #[serde(default = "default_session_timeout")]
     pub session_timeout: Span,
+    #[serde(default = "default_replica_lag_max")]
+    pub replica_lag_max: Span,
+    #[serde(default = "default_preferred_leader_after")]
+    pub preferred_leader_after: Patience,
+}
+
+/// How replicas keep time, in a cluster or on a node by itself.
+pub fn timing(cluster: Option<&Cluster>) -> Timing {
+    Timing {
+        lag_max: cluster.map_or(default_replica_lag_max(), |it| it.replica_lag_max).0,
+        session_timeout: cluster.map_or(default_session_timeout(), |it| it.session_timeout).0,
+    }
+}
+
+fn default_replica_lag_max() -> Span {
+    Span(Duration::from_secs(10))
+}
+
+fn default_preferred_leader_after() -> Patience {
+    Patience(Some(Duration::from_secs(60)))
 }
 
 fn default_session_timeout() -> Span {
@@ -73,8 +94,13 @@ impl Cluster {
             let key = format!("cluster.voters[{at}]");
             require(self.voters[..at].iter().all(apart), key, "its id or address is listed twice")?;
         }
-        let long_enough = self.session_timeout.0 >= Duration::from_millis(500);
-        require(long_enough, "cluster.session_timeout", "it must be at least 500ms")?;
+        let sound = Duration::from_millis(500)..=Duration::from_secs(24 * 60 * 60);
+        for (key, span) in
+            [("session_timeout", self.session_timeout), ("replica_lag_max", self.replica_lag_max)]
+        {
+            let problem = "it must be at least 500ms, and at most a day";
+            require(sound.contains(&span.0), format!("cluster.{key}"), problem)?;
+        }
 
         let Some(tls) = &mut self.tls else {
             let problem =

@@ -13,7 +13,7 @@ use std::time::Duration;
 use larch_protocol::NodeId;
 use serde::Deserialize;
 
-pub use cluster::{Cluster, PeerTls};
+pub use cluster::{Cluster, PeerTls, timing};
 pub use load::{Loaded, load};
 pub use values::{Address, Patience, Size, Span, TopicDefaults};
 

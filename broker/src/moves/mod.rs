@@ -67,8 +67,15 @@ impl Moves {
 
     /// Books `bytes` against the broker's rate, and returns when the next may be copied.
     fn book(&self, bytes: usize) -> Instant {
+        self.book_within(bytes, None)
+    }
+
+    /// As [`Moves::book`], at `limit` bytes a second if that is lower.
+    pub fn book_within(&self, bytes: usize, limit: Option<u64>) -> Instant {
+        let rate =
+            limit.map_or(self.bytes_per_second, |limit| limit.clamp(1, self.bytes_per_second));
         let mut paid_until = self.paid_until.lock();
-        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        let cost = Duration::from_secs_f64(bytes as f64 / rate as f64);
         // A little credit keeps the time spent on the disks from slowing the copy as well.
         let earliest = Instant::now().checked_sub(Duration::from_millis(50));
         *paid_until = (*paid_until).max(earliest.unwrap_or(*paid_until)) + cost;

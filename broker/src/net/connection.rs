@@ -121,7 +121,7 @@ async fn reply<T: Transport>(
                         Part::Memory(bytes) => {
                             to.write(&bytes).await.map_err(Ending::Disconnected)?
                         }
-                        Part::File(records) => send(&mut to, records).await?,
+                        Part::File(records) => send_records(&mut to, records).await?,
                     }
                 }
             }
@@ -139,7 +139,8 @@ async fn flushing<F: Future>(to: &mut impl Transport, next: F) -> Result<F::Outp
     Ok(next.await)
 }
 
-async fn send<T: Transport>(to: &mut T, records: Records) -> Result<(), Ending> {
+/// Sends a region, and tells the health manager what it should hear if that fails.
+pub async fn send_records<T: Transport>(to: &mut T, records: Records) -> Result<(), Ending> {
     let Records { mut region, dir } = records;
     Err(match to.send(&mut region, &dir).await {
         Ok(()) => return Ok(()),

@@ -80,7 +80,7 @@ impl<R: AsyncRead + Unpin> Frames<R> {
         let (length, most) = (i32::from_be_bytes(prefix), self.bytes_max);
         Err(Ending::Refused(match usize::try_from(length) {
             Ok(length) if (RequestHead::BYTES..=most).contains(&length) => return Ok(length),
-            _ if super::peers::GREETING.starts_with(&prefix) => {
+            _ if prefix == super::peers::MAGIC => {
                 "it is a peer, and this listener is for clients; peers use cluster.bind".into()
             }
             _ if looks_like_tls(&prefix) => "the client speaks TLS, and this port does not".into(),

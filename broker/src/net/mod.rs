@@ -27,7 +27,9 @@ use tokio_rustls::server::TlsStream;
 
 pub use budget::Budget;
 pub use certificate::{peer_configs, server_config};
+pub use connection::send_records;
 pub use frames::Frame;
+pub use transport::Transport;
 
 use crate::broker::Broker;
 use crate::config::{self, Address};
@@ -58,7 +60,7 @@ pub fn abort_on_shared_panics() {
 
 /// Why a connection ended.
 #[derive(Debug)]
-enum Ending {
+pub enum Ending {
     /// The client left, or the network failed.
     Disconnected(io::Error),
     /// The client sent something that cannot be answered.
@@ -68,6 +70,14 @@ enum Ending {
 }
 
 impl Ending {
+    /// After a failed read from another node.
+    pub fn of_peer(cause: io::Error) -> Ending {
+        match cause.kind() {
+            io::ErrorKind::InvalidData => Ending::Refused(cause.to_string()),
+            _ => Ending::Disconnected(cause),
+        }
+    }
+
     fn log(self, peer: SocketAddr) {
         match self {
             Ending::Refused(why) => tracing::warn!(%peer, "closing the connection: {why}"),

@@ -1,40 +1,81 @@
 //! The replicas that this broker serves, kept in step with the metadata.
 //!
 //! Invariant: a replica is served only from the directory that the metadata names, and only under
-//! the leader epoch that the metadata gives. No epoch outlives the log that it was begun on.
+//! the leader epoch that the metadata gives.
 
-mod follow;
-mod leader;
+mod lookup;
+pub mod machine;
+mod open;
 pub mod place;
+mod preferred;
 mod reconcile;
 mod route;
+mod seat;
+mod tasks;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
 use larch_controller::{Image, Partition, Topic};
 use larch_protocol::{ErrorCode, LeaderEpoch, PartitionId, PartitionIndex};
+use larch_storage::log::LogError;
+use larch_storage::workers::Lane;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
 
-pub use follow::follow_metadata;
-pub use leader::{Refusal, Replica};
+pub use open::{Refusal, Replica};
 pub use route::Written;
+pub use seat::Seat;
+pub use tasks::follow_metadata;
 
 use crate::broker::Broker;
 use crate::dirs::DirRun;
+use crate::replication::Hub;
 
-#[derive(Default)]
 pub struct Replicas {
-    /// The one that last led each partition. It stays after its log has closed.
+    /// The last copy that was opened of each. It stays after its log has closed.
     served: RwLock<HashMap<PartitionId, Arc<Replica>>>,
     homes: Mutex<place::Homes>,
-    /// Sent after each round of changes in a directory.
-    progress: watch::Sender<()>,
+    /// Set once the broker is about to hand its partitions over.
+    winding_down: AtomicBool,
+    pub hub: Arc<Hub>,
 }
 
 impl Replicas {
+    pub fn new(timing: machine::Timing) -> Replicas {
+        let (served, homes, winding_down) = Default::default();
+        Replicas { served, homes, winding_down, hub: Hub::new(timing) }
+    }
+
+    pub fn is_winding_down(&self) -> bool {
+        self.winding_down.load(SeqCst)
+    }
+
+    /// Takes no more records, and waits until the followers have those that it took. So a handover
+    /// costs nothing even to a producer that did not wait for them.
+    pub async fn wind_down(&self) {
+        self.winding_down.store(true, SeqCst);
+        let all: Vec<_> = self.served.read().values().cloned().collect();
+        let mut dirs: Vec<_> = all.iter().map(|replica| &replica.dir).collect();
+        dirs.sort_by_key(|dir| Arc::as_ptr(dir));
+        dirs.dedup_by_key(|dir| Arc::as_ptr(dir));
+        join_all(dirs.into_iter().map(|dir| dir.on(Lane::Write, || ()))).await;
+        for replica in &all {
+            loop {
+                let (changed, standing) = (replica.changed(), replica.log.standing());
+                if standing.committed == standing.end
+                    || replica.epoch().is_none()
+                    || replica.is_short()
+                {
+                    break;
+                }
+                changed.await;
+            }
+        }
+    }
+
     pub fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {
         self.served.read().get(&id).cloned()
     }
@@ -67,16 +108,38 @@ pub fn leading(
 
 /// Whether this broker's replica cannot be served until a disk or an operator does something.
 pub fn is_lost(broker: &Broker, id: PartitionId, partition: &Partition) -> bool {
-    match partition.replica(broker.node()).map(|replica| replica.dir) {
+    let replica = partition.replica(broker.node());
+    match replica.map(|replica| replica.dir) {
         None => false,
+        Some(None) if replica.is_some_and(|replica| replica.wiped) => true,
         Some(None) => broker.dirs.all().iter().all(|dir| dir.run.is_none()),
         Some(Some(dir)) => broker.dirs.run(dir).is_none_or(|run| !run.dir.expects(id)),
     }
 }
 
+/// Whether this broker's replica is open where the metadata places it, and plays its part there.
+pub fn is_served(broker: &Broker, image: &Image, id: PartitionId, partition: &Partition) -> bool {
+    let Some((placed, replica)) = partition.replica(broker.node()).zip(broker.replicas.get(id))
+    else {
+        return false;
+    };
+    let plays_its_part = match partition.leader {
+        Some(leader) if leader == broker.node() => replica.leads(partition),
+        _ => !image.is_offline(placed) && !replica.log.is_doubted(),
+    };
+    plays_its_part
+        && placed.dir == Some(replica.dir.id())
+        && !matches!(replica.log.check_open(), Err(LogError::Closed))
+}
+
+/// Whether the metadata has this broker lead a partition that it has given up on.
+pub fn is_stranded(broker: &Broker, id: PartitionId) -> bool {
+    broker.replicas.get(id).is_some_and(|it| it.seat.ask(|machine, _| machine.is_stranded()))
+}
+
 /// After a move's commit, waits until `target` has taken over from `source`, or cannot.
 pub async fn handed_over(broker: &Broker, source: &Replica, target: &DirRun) {
-    let (mut progress, id) = (broker.replicas.progress.subscribe(), source.log.name().id);
+    let (mut progress, id) = (broker.replicas.hub.progress.subscribe(), source.log.name().id);
     let is_wanted = || {
         let image = broker.image();
         let replica = image.partition(id).and_then(|it| it.replica(broker.node()));
@@ -93,20 +156,22 @@ pub async fn handed_over(broker: &Broker, source: &Replica, target: &DirRun) {
 /// Waits until each replica here of the topics that are `wanted` is served as the metadata says,
 /// or is lost, and until those that were deleted are gone from the disks.
 pub async fn settled(broker: &Broker, wanted: impl Fn(&str) -> bool) {
-    let (mut progress, mut dirs) = (broker.replicas.progress.subscribe(), broker.dirs.subscribe());
-    let is_settled = |topic: &Topic| {
+    let (mut progress, mut dirs) =
+        (broker.replicas.hub.progress.subscribe(), broker.dirs.subscribe());
+    let is_settled = |image: &Image, topic: &Topic| {
         let settings = TopicSettings::resolve(topic, &broker.topic_defaults);
         topic.partitions_with_ids().all(|(id, partition)| {
-            let current = |it: Arc<Replica>| it.leads(partition) && it.settings() == settings;
+            let current = |it: Arc<Replica>| it.settings() == settings;
             partition.replica(broker.node()).is_none()
-                || broker.replicas.get(id).is_some_and(current)
+                || (is_served(broker, image, id, partition)
+                    && broker.replicas.get(id).is_some_and(current))
                 || is_lost(broker, id, partition)
         })
     };
     loop {
         let (image, statuses) = (broker.image(), dirs.borrow_and_update().clone());
         let mut held = statuses.iter().flat_map(|dir| &dir.run).flat_map(|run| run.dir.replicas());
-        if image.topics().filter(|topic| wanted(&topic.name)).all(|topic| is_settled(topic))
+        if image.topics().filter(|topic| wanted(&topic.name)).all(|topic| is_settled(&image, topic))
             && held.all(|it| !wanted(&it.topic) || image.topic(it.id.topic).is_some())
         {
             return;

@@ -8,17 +8,15 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
-use larch_controller::{
-    Image, MoveId, Partition, RecordReplicaDirs, Topic, Update, UpdatePartitions,
-};
+use larch_controller::{Image, MoveId, Partition, RecordReplicaDirs, Topic, Update};
 use larch_protocol::{PartitionId, now_ms};
 use larch_storage::health::Failure;
 use larch_storage::log::{Log, LogConfig, ReplicaName};
 use larch_storage::workers::Lane;
 use larch_storage::{Arrival, LogDir, StorageError, Trouble};
 
-use super::leader::log_config;
-use super::{Replica, place};
+use super::open::log_config;
+use super::{Replica, Seat, place, tasks};
 use crate::broker::Broker;
 use crate::dirs::DirRun;
 
@@ -26,13 +24,19 @@ pub(super) struct Reconciler<'a> {
     broker: &'a Broker,
     run: &'a Arc<DirRun>,
     /// What has been opened or created in this run of the directory.
-    open: HashMap<PartitionId, Arc<Replica>>,
+    open: HashMap<PartitionId, Opened>,
     /// Replicas that the metadata places here and the disk lacks. Each is reported once.
     missing: HashSet<PartitionId>,
     /// Replicas whose removal failed, perhaps after the directory had let go of them.
     half_removed: Vec<PartitionId>,
     /// Whether all that this pass set out to do is done.
     finished: bool,
+}
+
+struct Opened {
+    log: Arc<Log>,
+    /// `None` until the metadata has recorded it, and it is served.
+    replica: Option<Arc<Replica>>,
 }
 
 /// A partition with a replica on this broker.
@@ -70,9 +74,9 @@ impl<'a> Reconciler<'a> {
             let settings = TopicSettings::resolve(topic, &self.broker.topic_defaults);
             for (id, partition) in topic.partitions_with_ids() {
                 let wanted = Wanted { id, topic, partition, settings };
-                match partition.replica(node).map(|replica| replica.dir) {
-                    Some(None) => unplaced.push(wanted),
-                    Some(Some(dir)) if dir == self.run.id() => here.push(wanted),
+                match partition.replica(node).map(|replica| (replica.dir, replica.wiped)) {
+                    Some((None, false)) => unplaced.push(wanted),
+                    Some((Some(dir), _)) if dir == self.run.id() => here.push(wanted),
                     _ => {}
                 }
             }
@@ -82,7 +86,7 @@ impl<'a> Reconciler<'a> {
         let arriving = self.receive(&image, &earlier).await;
         here.retain(|it| !arriving.contains(&it.id));
         self.open(&here).await;
-        self.lead(&here).await;
+        self.serve(&here);
         self.create(&image, &unplaced).await;
         self.finished
     }
@@ -114,6 +118,7 @@ impl<'a> Reconciler<'a> {
             doomed.push((id, fate));
         }
         let steps = doomed.into_iter().map(|(id, fate)| {
+            tasks::unseat(self.broker, id);
             let removed = self.step(move |dir| match fate {
                 Fate::Delete => dir.delete_log(id),
                 Fate::Clear => dir.clear_log(id, "it is an old copy, and the replica starts again"),
@@ -160,9 +165,11 @@ impl<'a> Reconciler<'a> {
         let mut steps = Vec::new();
         for &it in wanted {
             match self.open.get(&it.id) {
-                Some(replica) if replica.log.check_open().is_ok() => replica.configure(it.settings),
+                Some(Opened { log, .. }) if log.check_open().is_ok() => {}
                 // The image is out of date, and the next pass will remove it.
-                Some(replica) if replica.has_moved() => self.finished = false,
+                Some(Opened { replica: Some(replica), .. }) if replica.has_moved() => {
+                    self.finished = false
+                }
                 // Even from an earlier run of this directory: its commit may yet take effect.
                 _ if self.is_leaving(it.id) => self.finished = false,
                 _ if self.run.dir.holds(it.id) => {
@@ -170,22 +177,15 @@ impl<'a> Reconciler<'a> {
                     steps.push((it, self.step(move |_| recover(&run, id, config))));
                 }
                 _ if self.run.dir.expects(it.id) => self.finished = false,
-                _ if self.missing.insert(it.id) => tracing::error!(
-                    "{}-{} is missing from {}, and stays offline rather than start empty; \
-                     restore its folder, then `dir offline` and `dir online`; or delete the topic",
-                    it.topic.name,
-                    it.id.index,
-                    self.run.dir.root().display()
-                ),
-                _ => {}
+                _ => self.report_missing(it),
             }
         }
         self.take_logs(steps).await;
     }
 
-    /// Whether this run has the replica open, empty and never led, as when it has just created it.
+    /// Whether this run has the replica open, empty and never served, as when it has just created it.
     fn is_new(&self, id: PartitionId) -> bool {
-        self.open.get(&id).is_some_and(|it| it.epoch().is_none() && it.log.positions().end.0 == 0)
+        self.open.get(&id).is_some_and(|it| it.replica.is_none() && it.log.positions().end.0 == 0)
     }
 
     fn is_leaving(&self, id: PartitionId) -> bool {
@@ -195,39 +195,54 @@ impl<'a> Reconciler<'a> {
             .is_some_and(|it| it.is_paused() && it.dir.id() == self.run.id())
     }
 
-    async fn lead(&mut self, wanted: &[Wanted<'_>]) {
-        let (broker, run) = (self.broker, self.run);
-        let (mut steps, mut spent) = (Vec::new(), Vec::new());
-        for &Wanted { id, partition, .. } in wanted {
-            let epoch = partition.leader_epoch;
-            let Some(replica) = self.open.get(&id) else { continue };
-            if partition.leader != Some(broker.node()) || replica.epoch() == Some(epoch) {
-                continue;
-            }
-            // A move hands its epoch over with the whole log. Any other new log needs a new one.
-            let before = broker.replicas.get(id);
-            let moving_in = before.clone().filter(|it| it.is_paused() && it.dir.id() != run.id());
-            if moving_in.is_none() && before.is_some_and(|it| it.epoch() >= Some(epoch)) {
-                spent.push((id, epoch, Update::Reopened));
-                continue;
-            }
-            steps.push(async move {
-                replica.lead(epoch).await.ok()?;
-                let (mut served, image) = (broker.replicas.served.write(), broker.image());
-                // The directory alone would not show a move away and back.
-                let copy =
-                    |it: &Partition| it.replica(broker.node()).map(|it| (it.dir, it.moved_by));
-                let current = copy(image.partition(id)?) == copy(partition);
-                current.then(|| {
-                    moving_in.inspect(|source| source.hand_over(replica));
-                    served.insert(id, replica.clone());
-                })
-            });
+    /// The controller has it made again as soon as another replica leads.
+    fn report_missing(&mut self, Wanted { id, topic, partition, .. }: Wanted<'_>) {
+        if partition.replica(self.broker.node()).is_some_and(|replica| !replica.wiped) {
+            let updates = &self.broker.replicas.hub.updates;
+            updates.put(id, partition.leader_epoch, Update::Wiped(self.run.id()));
+            self.finished = false;
         }
-        self.finished &= join_all(steps).await.iter().all(Option::is_some);
-        if !spent.is_empty() {
-            let raise = UpdatePartitions { sender: broker.sender, updates: spent };
-            self.finished &= broker.propose(raise).await.is_ok();
+        if self.missing.insert(id) {
+            let next = match partition.replicas.len() {
+                1 => {
+                    "stays offline rather than start empty; \
+                     restore its folder, then `dir offline` and `dir online`; or delete the topic"
+                }
+                _ => "will be filled again from the partition's leader",
+            };
+            let root = self.run.dir.root().display();
+            tracing::error!("{}-{} is missing from {root}, and {next}", topic.name, id.index);
+        }
+    }
+
+    /// Puts each open log in its partition's seat, or brings its settings up to date.
+    fn serve(&mut self, wanted: &[Wanted<'_>]) {
+        let (broker, run) = (self.broker, self.run);
+        for &Wanted { id, partition, settings, .. } in wanted {
+            let Some(Opened { log, replica }) = self.open.get_mut(&id) else { continue };
+            if let Some(replica) = replica {
+                replica.configure(settings);
+                continue;
+            }
+            let (mut served, image) = (broker.replicas.served.write(), broker.image());
+            // The directory alone would not show a move away and back.
+            let copy = |it: &Partition| it.replica(broker.node()).map(|it| (it.dir, it.moved_by));
+            if image.partition(id).map(copy) != Some(copy(partition)) {
+                self.finished = false;
+                continue;
+            }
+            let before = served.get(&id);
+            let new_seat = || Seat::new(&broker.replicas.hub, log, run);
+            let seat = before.map_or_else(new_seat, |before| before.seat.clone());
+            let opened = replica.insert(Replica::new(log.clone(), run.clone(), seat, settings));
+            opened.configure(settings);
+            // A move hands its role over with the whole log.
+            match before.filter(|it| it.is_paused() && it.dir.id() != run.id()) {
+                Some(source) => source.hand_over(opened),
+                None => opened.seat.open(broker, log, run),
+            }
+            served.insert(id, opened.clone());
+            self.missing.remove(&id);
         }
     }
 
@@ -273,8 +288,7 @@ impl<'a> Reconciler<'a> {
         let (wanted, steps): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
         for (it, log) in wanted.into_iter().zip(join_all(steps).await) {
             self.finished &= log.is_some();
-            let replica = log.map(|log| Replica::new(log, self.run.clone(), it.settings));
-            self.open.extend(replica.map(|replica| (it.id, replica)));
+            self.open.extend(log.map(|log| (it.id, Opened { log, replica: None })));
         }
     }
 

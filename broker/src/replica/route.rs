@@ -10,13 +10,40 @@ use larch_storage::log::Appended;
 use larch_storage::workers::{Append, AppendError};
 use tokio::sync::oneshot;
 
+use super::machine::{Fate, Reign};
 use super::{Refusal, Replica};
 
 /// What may wait during one pause. More gets a retriable error.
 const PARKED_BYTES_MAX: usize = 64 << 20;
 
-/// A batch that is in a log, with the replica whose log that is.
-pub type Written = Result<(Arc<Replica>, Appended), Refusal>;
+/// A batch that is in a leader's log.
+pub struct Written {
+    /// The replica whose log that is.
+    pub replica: Arc<Replica>,
+    pub appended: Appended,
+    reign: Arc<Reign>,
+}
+
+impl Written {
+    /// Waits until the high watermark has passed the batch.
+    pub async fn committed(&self) -> Result<(), Refusal> {
+        let Written { replica, appended, reign } = self;
+        loop {
+            let changed = replica.seat.changed.notified();
+            // Its log may have moved since, and then only the present one's trouble counts.
+            let open = replica.seat.ask(|_, log| log.check_open());
+            match (reign.fate(appended.end), open) {
+                (Fate::Committed, _) => return Ok(()),
+                (_, Err(error)) => return Err(replica.refusal(error)),
+                (Fate::Unknown, _) => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER.into()),
+                (Fate::TooFewReplicas, _) => {
+                    return Err(ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND.into());
+                }
+                (Fate::Pending, _) => changed.await,
+            }
+        }
+    }
+}
 
 pub(super) enum Route {
     /// To this replica's own log.
@@ -28,23 +55,26 @@ pub(super) enum Route {
 }
 
 pub(super) enum Ticket {
-    Queued(Arc<Replica>, oneshot::Receiver<Result<Appended, AppendError>>),
+    Queued(Arc<Replica>, Arc<Reign>, oneshot::Receiver<Result<Appended, AppendError>>),
     Parked(Arc<Replica>, oneshot::Receiver<Ticket>),
     Refused(Refusal),
 }
 
 impl Replica {
     /// Queues a batch now. The future resolves once it is written.
-    pub fn append(self: Arc<Self>, batch: Admitted) -> impl Future<Output = Written> {
+    pub fn append(
+        self: Arc<Self>,
+        batch: Admitted,
+    ) -> impl Future<Output = Result<Written, Refusal>> {
         let mut ticket = self.submit(batch);
         async move {
             loop {
                 ticket = match ticket {
                     Ticket::Refused(refusal) => return Err(refusal),
                     Ticket::Parked(replica, next) => replica.dir.threads.outcome(next).await?,
-                    Ticket::Queued(replica, written) => {
+                    Ticket::Queued(replica, reign, written) => {
                         return match replica.dir.threads.outcome(written).await? {
-                            Ok(appended) => Ok((replica, appended)),
+                            Ok(appended) => Ok(Written { replica, appended, reign }),
                             Err(AppendError::Log(error)) => Err(replica.refusal(error)),
                             Err(other) => Err(Refusal::new(ErrorCode::KAFKA_STORAGE_ERROR, other)),
                         };
@@ -69,11 +99,18 @@ impl Replica {
     }
 
     fn queue(self: &Arc<Self>, batch: Admitted) -> Ticket {
+        let leading =
+            self.seat.ask(|it, _| it.leading().map(|(epoch, reign)| (epoch, reign.clone())));
+        let Some((epoch, reign)) = leading else {
+            return Ticket::Refused(match self.log.check_open() {
+                Ok(()) => ErrorCode::NOT_LEADER_OR_FOLLOWER.into(),
+                Err(error) => self.refusal(error),
+            });
+        };
         let (done, written) = oneshot::channel();
-        let append =
-            Append { log: self.log.clone(), batch, epoch: self.epoch().unwrap_or_default() };
+        let append = Append { log: self.log.clone(), batch, epoch };
         self.dir.threads.workers.append(&self.dir.dir, append, |outcome| drop(done.send(outcome)));
-        Ticket::Queued(self.clone(), written)
+        Ticket::Queued(self.clone(), reign, written)
     }
 
     /// Holds new appends back. Those that are queued are still written.
@@ -89,6 +126,7 @@ impl Replica {
 
     /// Ends a pause whose move was committed. `successor` must not have been served yet.
     pub(super) fn hand_over(&self, successor: &Arc<Replica>) {
+        self.seat.move_to(&successor.log, &successor.dir);
         self.reroute(Route::Moved(Some(successor.clone())), |batch| successor.submit(batch));
         self.log.close();
     }

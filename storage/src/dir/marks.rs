@@ -1,22 +1,32 @@
-//! How far each log of a directory is known to be durable.
+//! How far each log of a directory is known to be durable and committed, and which stopped cleanly.
 //!
 //! Invariant: a mark covers only synced data and never moves back; a newer generation's counts as
 //! ahead. All of a directory's marks share one file, so saving them costs one sync.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use larch_protocol::PartitionId;
+use larch_protocol::{Offset, PartitionId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::disk::Disk;
 use crate::files::{Format, Slots};
-use crate::log::Mark;
+use crate::log::{Log, Mark};
 use crate::{IoError, StorageError};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct MarkFile {
-    pub(crate) marks: BTreeMap<PartitionId, Mark>,
+    pub(crate) marks: BTreeMap<PartitionId, Noted>,
+}
+
+/// What is noted of one log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Noted {
+    pub(crate) mark: Mark,
+    /// Its high watermark, in the mark's generation and no further than the mark.
+    committed: Offset,
+    /// Whether its appends are not synced, and yet it took none after the mark.
+    stopped: bool,
 }
 
 impl MarkFile {
@@ -49,6 +59,8 @@ pub(super) struct Marks {
     unsaved: bool,
     /// Whether neither slot could be read when the directory was opened.
     pub(super) lost: bool,
+    /// The logs that the last process stopped cleanly, until each is opened.
+    pub(super) stopped: BTreeSet<PartitionId>,
 }
 
 impl Marks {
@@ -60,7 +72,10 @@ impl Marks {
     ) -> Result<Marks, StorageError> {
         let (mut slots, file) = Slots::<MarkFile>::load(disk, root, MarkFile::NAME)?;
         let lost = file.is_none() && expected;
-        let file = file.unwrap_or_default();
+        let mut file = file.unwrap_or_default();
+        let was_stopped =
+            |(&id, it): (_, &mut Noted)| std::mem::take(&mut it.stopped).then_some(id);
+        let stopped: BTreeSet<_> = file.marks.iter_mut().filter_map(was_stopped).collect();
         match slots.flaw(root, 1) {
             Some((path, flaw)) if lost => {
                 let path = path.display();
@@ -74,25 +89,52 @@ impl Marks {
                 }
                 slots.store_both(disk, root, &file)?;
             }
+            // Neither slot may go on saying so once a log can take appends.
+            None if !stopped.is_empty() => slots.store_both(disk, root, &file)?,
             None => {}
         }
-        Ok(Marks { slots, file, unsaved: false, lost })
+        Ok(Marks { slots, file, unsaved: false, lost, stopped })
     }
 
     pub(super) fn get(&self, id: PartitionId) -> Option<Mark> {
-        self.file.marks.get(&id).copied()
+        self.file.marks.get(&id).map(|noted| noted.mark)
+    }
+
+    pub(super) fn committed(&self, id: PartitionId) -> Offset {
+        self.file.marks.get(&id).map(|noted| noted.committed).unwrap_or_default()
     }
 
     /// Takes a mark unless a later one is known.
-    pub(super) fn offer(&mut self, id: PartitionId, mark: Mark) {
-        if self.get(id) < Some(mark) {
-            self.file.marks.insert(id, mark);
-            self.unsaved = true;
+    pub(super) fn offer(&mut self, id: PartitionId, mark: Mark, committed: Offset) {
+        let known = self.file.marks.get(&id).copied();
+        let mut noted = Noted { mark, committed: committed.min(mark.offset), stopped: false };
+        match known {
+            Some(known) if known.mark.generation > mark.generation => return,
+            Some(known) if known.mark.generation == mark.generation => {
+                noted.mark = mark.max(known.mark);
+                noted.committed = noted.committed.max(known.committed);
+                noted.stopped = known.stopped;
+            }
+            _ => {}
+        }
+        self.unsaved |= self.file.marks.insert(id, noted) != Some(noted);
+    }
+
+    pub(super) fn offer_log(&mut self, log: &Log) {
+        let (mark, committed) = log.mark_and_committed();
+        self.offer(log.name().id, mark, committed);
+    }
+
+    /// Notes that a log will take no more appends in this process.
+    pub(super) fn note_stop(&mut self, id: PartitionId) {
+        if let Some(noted) = self.file.marks.get_mut(&id) {
+            (noted.stopped, self.unsaved) = (true, true);
         }
     }
 
     pub(super) fn retain(&mut self, keep: impl Fn(PartitionId) -> bool) {
         let before = self.file.marks.len();
+        self.stopped.retain(|&id| keep(id));
         self.file.marks.retain(|&id, _| keep(id));
         self.unsaved |= self.file.marks.len() < before;
     }

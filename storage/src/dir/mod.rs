@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use larch_protocol::PartitionId;
+use larch_protocol::{Offset, PartitionId};
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Open, Space};
@@ -126,16 +126,25 @@ impl LogDir {
             let mut marks = self.marks.lock();
             if let Some(before) = &before {
                 assert!(before.check_open().is_err(), "{before:?} is opened twice");
-                marks.offer(id, before.durable_mark());
+                marks.offer_log(before);
             }
             Hints {
                 mark: marks.get(id),
+                committed: marks.committed(id),
+                mark_is_exact: before.is_some(),
                 marks_lost: marks.lost && marks.get(id).is_none(),
                 suspects,
             }
         };
         before.as_deref().inspect(|before| before.settle());
         let log = Log::open(self.location(&folder), &hints, config, now_ms)?;
+        let whole = match &before {
+            Some(before) => !before.is_doubted() && log.positions().end >= before.positions().end,
+            None => self.marks.lock().stopped.remove(&id),
+        };
+        if !(whole || config.sync_appends) {
+            log.doubt();
+        }
         let log = self.hold(folder, log);
         before.inspect(|before| before.close());
         Ok(log)
@@ -168,12 +177,28 @@ impl LogDir {
         self.check_mounted()?;
         let mut marks = self.marks.lock();
         for log in self.logs() {
-            marks.offer(log.name().id, log.durable_mark());
+            marks.offer_log(&log);
         }
         // A saved file would say that a log without a mark has synced nothing, and so let its rot be
         // cut as a torn tail.
         let unopened = || self.replicas.lock().keys().any(|&id| marks.get(id).is_none());
         if marks.lost && unopened() { Ok(()) } else { marks.save(&*self.disk, &self.root) }
+    }
+
+    /// Saves the marks of logs that will take no more appends. One that does not sync its appends
+    /// is doubted at its next opening, unless it has been synced and noted here.
+    pub fn save_stop(&self) -> Result<(), IoError> {
+        {
+            let mut marks = self.marks.lock();
+            marks.stopped.clone().into_iter().for_each(|unopened| marks.note_stop(unopened));
+            for log in self.logs().iter().filter(|log| !log.config().sync_appends) {
+                if log.check_open().is_ok() && !log.is_dirty() && !log.is_doubted() {
+                    marks.offer_log(log);
+                    marks.note_stop(log.name().id);
+                }
+            }
+        }
+        self.save_marks()
     }
 
     /// Takes the marks that this directory's logs had reached before it went offline, when nothing
@@ -183,7 +208,7 @@ impl LogDir {
         reached
             .iter()
             .filter(|(id, _)| self.holds(*id))
-            .for_each(|&(id, mark)| marks.offer(id, mark));
+            .for_each(|&(id, mark)| marks.offer(id, mark, Offset(0)));
     }
 
     /// The size of its volume.

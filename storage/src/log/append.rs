@@ -8,6 +8,7 @@ use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
 use larch_protocol::{LeaderEpoch, ProducerId};
 
 use super::manifest::Mark;
+use super::producers::Producers;
 use super::segment::Segment;
 use super::{Appended, Log, LogError};
 use crate::Trouble;
@@ -25,6 +26,7 @@ impl Log {
         }
         let end = view.end.offset;
         view.epochs.begin(epoch, end);
+        view.following = false;
         Ok(())
     }
 
@@ -38,44 +40,66 @@ impl Log {
     ) -> Result<Appended, LogError> {
         let mut producers = self.writer.lock();
         self.check_synced()?;
-        let (mut segment, end, config) = {
+        let base_offset = {
             let view = self.view.read();
-            if view.epochs.latest() != Some(epoch) {
+            if view.following || view.epochs.latest() != Some(epoch) {
                 return Err(LogError::Fenced(epoch));
             }
-            (view.active().clone(), view.end, view.config)
+            view.end.offset
         };
         if let Some(first_copy) = producers.check(batch.header())? {
             return Ok(first_copy);
         }
 
-        let header =
-            Header { base_offset: end.offset, leader_epoch: Some(epoch), ..*batch.header() };
-        let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
-        let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
-        let is_due = end.position > 0 && (too_large || age_ms >= config.segment_ms);
-        if is_due || self.location.must_roll.load(SeqCst) {
-            segment = self.roll()?;
-        }
-
-        let position = segment.bytes();
-        let file = segment.open().map_err(|cause| self.stumble(cause))?;
-        let stamp = header.stamp();
+        let header = Header { base_offset, leader_epoch: Some(epoch), ..*batch.header() };
+        let (segment, stamp) = (self.segment_for(&header, now_ms)?, header.stamp());
         let parts = &mut [IoSlice::new(&stamp), IoSlice::new(&batch.bytes()[STAMP_BYTES..])];
-        segment.write(&*file, parts, position).map_err(|cause| self.fail(cause))?;
-
-        // A sync may have failed while this was being written.
-        self.check_synced()?;
-        producers.record(&header, now_ms);
-        {
-            let mut view = self.view.write();
-            segment.contents.write().push(position, &header, now_ms);
-            view.end.position = position + header.batch_bytes as u64;
-            (view.end.offset, view.end.epoch) = (header.end_offset(), Some(epoch));
-        }
+        self.write(&mut producers, &segment, parts, &[header], now_ms)?;
         drop(producers);
         self.notify();
         Ok(Appended::of(&header))
+    }
+
+    /// The segment that takes a batch, after a roll if one is due. The caller holds `writer`.
+    pub(super) fn segment_for(
+        &self,
+        header: &Header,
+        now_ms: i64,
+    ) -> Result<Arc<Segment>, LogError> {
+        let (segment, end, config) = {
+            let view = self.view.read();
+            (view.active().clone(), view.end, view.config)
+        };
+        let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
+        let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
+        let is_due = end.position > 0 && (too_large || age_ms >= config.segment_ms);
+        if is_due || self.location.must_roll.load(SeqCst) { self.roll() } else { Ok(segment) }
+    }
+
+    /// Writes the batches that `headers` describe at the end of the last segment, and shows them
+    /// to readers. The caller holds `writer`, whose contents these producers are.
+    pub(super) fn write(
+        &self,
+        producers: &mut Producers,
+        segment: &Arc<Segment>,
+        parts: &mut [IoSlice<'_>],
+        headers: &[Header],
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        let file = segment.open().map_err(|cause| self.stumble(cause))?;
+        segment.write(&*file, parts, segment.bytes()).map_err(|cause| self.fail(cause))?;
+
+        // A sync may have failed while this was being written.
+        self.check_synced()?;
+        headers.iter().for_each(|header| producers.record(header, now_ms));
+        let (mut view, mut contents) = (self.view.write(), segment.contents.write());
+        for header in headers {
+            contents.push(view.end.position, header, now_ms);
+            view.end.position += header.batch_bytes as u64;
+            (view.end.offset, view.end.epoch) = (header.end_offset(), header.leader_epoch);
+            header.leader_epoch.inspect(|&epoch| view.epochs.begin(epoch, header.base_offset));
+        }
+        Ok(())
     }
 
     /// Whether the log remembers a batch of this producer.
@@ -84,7 +108,7 @@ impl Log {
     }
 
     /// As `check_thawed`, and fails the log if a sync did as one of its descriptors was evicted.
-    fn check_synced(&self) -> Result<(), LogError> {
+    pub(super) fn check_synced(&self) -> Result<(), LogError> {
         self.check_thawed()?;
         self.location.failed_sync.get().map_or(Ok(()), |cause| Err(self.fail(cause.clone())))
     }

@@ -100,6 +100,15 @@ impl Log {
             let view = self.view.read();
             (view.end, view.epochs.clone())
         };
+        self.store_epochs(keeper, at, epochs)
+    }
+
+    pub(super) fn store_epochs(
+        &self,
+        keeper: &mut Keeper,
+        at: Mark,
+        epochs: EpochCache,
+    ) -> Result<(), LogError> {
         self.sync()?;
         let path = self.location.file(EpochCache::NAME);
         files::replace(&*self.location.disk, &path, &snapshot(at, &epochs))
@@ -133,9 +142,11 @@ impl Log {
         let mut sealed: Vec<_> = view.segments.iter().map(|segment| segment.extent()).collect();
         let open = sealed.pop().expect("a log always keeps one segment");
         let (replica, generation) = (self.name.clone(), view.end.generation);
+        // For a log that is not synced, the directory notes a clean stop instead.
+        let doubted = view.doubted && view.config.sync_appends;
         let unsaved = |segment: &Arc<Segment>| segment.contents.read().unsaved_index();
         let picture = Picture {
-            manifest: Manifest { replica, generation, start: view.start, sealed, open },
+            manifest: Manifest { replica, generation, start: view.start, sealed, open, doubted },
             indexes: view.segments.iter().filter_map(unsaved).collect(),
             producers: producers.clone(),
             epochs: view.epochs.clone(),

@@ -145,6 +145,8 @@ pub struct Manifest {
     pub sealed: Vec<Extent>,
     /// The segment that was being written. It may have grown, and later ones may follow it.
     pub open: Extent,
+    /// Whether recovery has cut a tail, and the controller has yet to hear of it.
+    pub doubted: bool,
 }
 
 impl Manifest {

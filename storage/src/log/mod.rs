@@ -13,6 +13,7 @@ mod checkpoint;
 mod contents;
 mod copy;
 mod epochs;
+mod follow;
 mod index;
 pub(crate) mod inspect;
 pub(crate) mod location;
@@ -24,6 +25,7 @@ mod region;
 mod scan;
 mod segment;
 mod staging;
+mod standing;
 mod tail;
 mod trim;
 mod truncate;
@@ -40,12 +42,14 @@ pub use cache::CacheLimits;
 pub(crate) use cache::Caches;
 pub use copy::{Copier, Piece, Progress};
 pub use epochs::EpochCache;
+pub use follow::CopyError;
 pub use lookup::{Patience, ReadError, ReadLimits, Slice, TimedOffset};
 pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName};
 pub use producers::SequenceError;
 pub(crate) use recover::Hints;
 pub use region::{FileReadError, Region, RegionError};
 pub use staging::Staging;
+pub use standing::Standing;
 
 use crate::{IoError, StorageError, Trouble};
 use checkpoint::Keeper;
@@ -125,6 +129,8 @@ pub enum LogError {
     Fenced(LeaderEpoch),
     #[error(transparent)]
     Sequence(#[from] SequenceError),
+    #[error(transparent)]
+    Copy(#[from] CopyError),
     #[error("offset {requested} lies past the log's end, {end}")]
     OutOfRange { requested: Offset, end: Offset },
 }
@@ -159,6 +165,10 @@ struct View {
     end: Mark,
     durable: Mark,
     epochs: EpochCache,
+    committed: Offset,
+    doubted: bool,
+    /// Whether it takes a leader's batches rather than producers'.
+    following: bool,
 }
 
 impl View {

@@ -115,6 +115,15 @@ impl Producers {
         self.known.values().any(|producer| producer.end() > offset)
     }
 
+    /// Forgets the batches past `end`, and the producers that then have none. A batch that its
+    /// client could still send again is among the last five, so no retry is stored twice.
+    pub(crate) fn undo_past(&mut self, end: Offset) {
+        self.known.retain(|_, producer| {
+            producer.recent.retain(|sent| sent.stored.end <= end);
+            !producer.recent.is_empty()
+        });
+    }
+
     fn forget_the_idlest(&mut self) {
         let mut ends: Vec<_> = self.known.values().map(Producer::end).collect();
         let (_, &mut cutoff, _) = ends.select_nth_unstable(PRODUCERS_MAX / 10);
@@ -150,6 +159,18 @@ mod tests {
         assert_eq!(producers.check(&batch(1, 0, 2, 0)).unwrap().unwrap().base, Offset(102));
         let refused = SequenceError::OutOfOrder { id: ProducerId(1), sent: 0, expected: 12 };
         assert_eq!(producers.check(&batch(1, 0, 0, 0)), Err(refused));
+    }
+
+    #[test]
+    fn undoing_a_tail_keeps_the_retries_before_it_and_takes_the_rest_again() {
+        let mut producers = Producers::default();
+        (0..4).for_each(|n| producers.record(&batch(1, 0, 2 * n, 2 * n as u64), 0));
+        producers.record(&batch(2, 0, 0, 8), 0);
+        producers.undo_past(Offset(4));
+        assert_eq!(producers.check(&batch(1, 0, 2, 0)).unwrap().unwrap().base, Offset(2));
+        assert_eq!(producers.check(&batch(1, 0, 4, 0)), Ok(None));
+        assert!(producers.check(&batch(1, 0, 6, 0)).is_err());
+        assert!(!producers.knows(ProducerId(2)));
     }
 
     #[test]

@@ -19,6 +19,7 @@ use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, Replica
 use super::producers::Producers;
 use super::scan::Found;
 use super::segment::Segment;
+use super::tail::Tail;
 use super::{EpochCache, Log, LogConfig, View, tail, trim};
 use crate::disk::Open;
 use crate::files::{self, Flaw, Format, Slots, read_exact_at};
@@ -28,6 +29,10 @@ use crate::{IoError, StorageError, Trouble};
 pub(crate) struct Hints<'a> {
     /// The last mark that it saved for the log.
     pub(crate) mark: Option<Mark>,
+    /// The high watermark that it saved with that mark.
+    pub(crate) committed: Offset,
+    /// Whether the mark is from this process, so that nothing above it ever counted as synced.
+    pub(crate) mark_is_exact: bool,
     /// Whether its marks were lost, so that a missing one means nothing.
     pub(crate) marks_lost: bool,
     /// Segments or indexes in which a read has failed. Their segments are read whole, and what
@@ -46,7 +51,8 @@ impl Log {
         let (start, generation) = (Offset(0), Generation::first(now_ms));
         let segment = Segment::create(&location, start, generation)?;
         let open = segment.extent();
-        let manifest = Manifest { replica, generation, start, sealed: Vec::new(), open };
+        let manifest =
+            Manifest { replica, generation, start, sealed: Vec::new(), open, doubted: false };
         let mut slots = Slots::new(Manifest::NAME);
         slots.store_both(&*location.disk, location.folder(), &manifest)?;
         let derived = Derived::none(generation);
@@ -68,7 +74,7 @@ impl Log {
         };
         let out_of_reach = hints.suspects.iter().filter(fails).cloned().collect();
         location.out_of_reach.get_or_init(|| out_of_reach);
-        let (slots, manifest) = open_manifest(&location)?;
+        let (mut slots, mut manifest) = open_manifest(&location)?;
         let mut derived = Derived::load(&location, &manifest, None)?;
         let saved_epochs = derived.epochs.state.clone();
         let listing = trim::list(&location)?;
@@ -92,8 +98,17 @@ impl Log {
         replay(&location, &segments, &mut derived, now_ms)?;
 
         let open = segments.pop().expect("it was just pushed").contents.read().clone();
-        let recovered =
-            tail::recover(&location, &manifest, open, &listing, hints, now_ms, &mut derived)?;
+        let listed = manifest.clone();
+        // Marks trail the syncs, so rot in what was acknowledged last looks like a torn tail.
+        let mut before_cut = || {
+            if config.sync_appends && !hints.mark_is_exact && !manifest.doubted {
+                manifest.doubted = true;
+                slots.store_both(&*location.disk, location.folder(), &manifest)?;
+            }
+            Ok(())
+        };
+        let tail = Tail::new(&location, &listed, hints, now_ms, &mut derived, &mut before_cut);
+        let recovered = tail.recover(open, &listing)?;
         segments.extend(recovered);
 
         let end = segments.last().expect("a log always keeps one segment").end();
@@ -104,7 +119,16 @@ impl Log {
             location.unsaved.store(true, SeqCst);
         }
         let keeper = Keeper { slots, manifest, epochs: saved_epochs, saved_ms: now_ms };
-        Ok(Log::assemble(location, keeper, segments, derived, config))
+        let log = Log::assemble(location, keeper, segments, derived, config);
+        if hints.mark.is_some_and(|mark| mark.generation == listed.generation) {
+            log.commit(hints.committed);
+        }
+        Ok(log)
+    }
+
+    /// Notes that a log which is not synced may have lost any of its records.
+    pub(crate) fn doubt(&self) {
+        self.view.write().doubted = true;
     }
 
     /// All of `segments` is durable.
@@ -115,7 +139,7 @@ impl Log {
         derived: Derived,
         config: LogConfig,
     ) -> Log {
-        let Manifest { generation, start, .. } = keeper.manifest;
+        let Manifest { generation, start, doubted, .. } = keeper.manifest;
         let mut epochs = derived.epochs.state;
         epochs.trim(start);
         keeper.epochs.trim(start);
@@ -128,7 +152,17 @@ impl Log {
             keeper: Mutex::new(keeper),
             syncing: Mutex::default(),
             writer: Mutex::new(derived.producers.state),
-            view: RwLock::new(View { config, segments, start, end, durable: end, epochs }),
+            view: RwLock::new(View {
+                config,
+                segments,
+                start,
+                end,
+                durable: end,
+                epochs,
+                committed: start,
+                doubted,
+                following: false,
+            }),
             frozen: false.into(),
             failure: OnceLock::new(),
             observer: OnceLock::new(),

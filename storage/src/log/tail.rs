@@ -23,81 +23,107 @@ use crate::disk::{Entry, Open};
 use crate::files::{if_present, read_exact_at, sync_folder, write_all_at};
 use crate::{IoError, Op, Trouble};
 
-/// Returns the manifest's open segment and those after it, all durable, and shows `derived` each
-/// of their batches.
-pub(super) fn recover(
-    location: &Arc<Location>,
-    manifest: &Manifest,
-    open: Contents,
-    listing: &[Entry],
-    hints: &Hints<'_>,
-    now_ms: i64,
-    derived: &mut Derived,
-) -> Result<Vec<Arc<Segment>>, IoError> {
-    let saved = hints.mark.filter(|mark| mark.generation == manifest.generation);
-    let mark = saved.map_or(manifest.mark(), |saved| saved.max(manifest.mark()));
-    let mut later: Vec<Offset> = listing
-        .iter()
-        .filter_map(|entry| parse_segment_file(&entry.name))
-        .filter_map(|(base, extension)| (extension == SEGMENT).then_some(base))
-        .chain([mark.segment])
-        .filter(|&base| base > manifest.open.base)
-        .collect();
-    later.sort_by(|a, b| b.cmp(a));
-    later.dedup();
-
-    let epochs = derived.epochs.state.clone();
-    let mut tail = Tail { location, hints, mark, now_ms, epochs, derived };
-    let mut recovered = Vec::new();
-    let mut last = open;
-    let settled = loop {
-        let next = later.last().copied();
-        let settled = tail.segment(&mut last, next)?;
-        if next != Some(last.extent.end) {
-            break settled;
-        }
-        let following = Contents::empty(last.extent.end, manifest.generation);
-        recovered.push(Segment::new(location, std::mem::replace(&mut last, following)));
-        later.pop();
-    };
-    for base in later {
-        set_aside_whole(location, base)?;
-    }
-
-    let (base, end) = (last.extent.base, last.extent.end);
-    if settled || end > base {
-        recovered.push(Segment::new(location, last));
-    }
-    if !settled {
-        let path = location.segment_file(end, SEGMENT);
-        if location.is_out_of_reach(&path) {
-            set_aside_whole(location, end)?;
-        }
-        if_present(location.disk.remove_file(&path).map_err(Op::Remove.on(&path)))?;
-        match Segment::create(location, end, manifest.generation) {
-            // Reads need no new file, and a full directory must serve them.
-            Err(error) if error.trouble() == Trouble::Full && end > base => {
-                location.must_roll.store(true, SeqCst);
-            }
-            created => recovered.push(created?),
-        }
-    }
-    // Even if nothing changed here: the last process may have died before it synced a new name.
-    sync_folder(&*location.disk, location.folder())?;
-    Ok(recovered)
-}
-
-struct Tail<'a> {
-    location: &'a Location,
+pub(super) struct Tail<'a> {
+    location: &'a Arc<Location>,
+    manifest: &'a Manifest,
     hints: &'a Hints<'a>,
     mark: Mark,
     now_ms: i64,
     /// As they were known before the tail was read. No batch has a lower one than they give it.
     epochs: EpochCache,
     derived: &'a mut Derived,
+    before_cut: &'a mut dyn FnMut() -> Result<(), IoError>,
 }
 
-impl Tail<'_> {
+impl<'a> Tail<'a> {
+    /// `derived` is shown each batch, and `before_cut` is called before any byte is given up.
+    pub(super) fn new(
+        location: &'a Arc<Location>,
+        manifest: &'a Manifest,
+        hints: &'a Hints<'a>,
+        now_ms: i64,
+        derived: &'a mut Derived,
+        before_cut: &'a mut dyn FnMut() -> Result<(), IoError>,
+    ) -> Tail<'a> {
+        let saved = hints.mark.filter(|mark| mark.generation == manifest.generation);
+        let mark = saved.map_or(manifest.mark(), |saved| saved.max(manifest.mark()));
+        let epochs = derived.epochs.state.clone();
+        Tail { location, manifest, hints, mark, now_ms, epochs, derived, before_cut }
+    }
+
+    /// Returns the manifest's open segment and those after it, all durable.
+    pub(super) fn recover(
+        mut self,
+        open: Contents,
+        listing: &[Entry],
+    ) -> Result<Vec<Arc<Segment>>, IoError> {
+        let Tail { location, manifest, mark, .. } = self;
+        let mut later: Vec<Offset> = listing
+            .iter()
+            .filter_map(|entry| parse_segment_file(&entry.name))
+            .filter_map(|(base, extension)| (extension == SEGMENT).then_some(base))
+            .chain([mark.segment])
+            .filter(|&base| base > manifest.open.base)
+            .collect();
+        later.sort_by(|a, b| b.cmp(a));
+        later.dedup();
+
+        let mut recovered = Vec::new();
+        let mut last = open;
+        let settled = loop {
+            let next = later.last().copied();
+            let settled = self.segment(&mut last, next)?;
+            if next != Some(last.extent.end) {
+                break settled;
+            }
+            let following = Contents::empty(last.extent.end, manifest.generation);
+            recovered.push(Segment::new(location, std::mem::replace(&mut last, following)));
+            later.pop();
+        };
+        for base in later {
+            self.set_aside_whole(base)?;
+        }
+
+        let (base, end) = (last.extent.base, last.extent.end);
+        if settled || end > base {
+            recovered.push(Segment::new(location, last));
+        }
+        if !settled {
+            let path = location.segment_file(end, SEGMENT);
+            if location.is_out_of_reach(&path) {
+                self.set_aside_whole(end)?;
+            }
+            if_present(location.disk.remove_file(&path).map_err(Op::Remove.on(&path)))?;
+            match Segment::create(location, end, manifest.generation) {
+                // Reads need no new file, and a full directory must serve them.
+                Err(error) if error.trouble() == Trouble::Full && end > base => {
+                    location.must_roll.store(true, SeqCst);
+                }
+                created => recovered.push(created?),
+            }
+        }
+        // Even if nothing changed here: the last process may have died before it synced a new name.
+        sync_folder(&*location.disk, location.folder())?;
+        Ok(recovered)
+    }
+
+    fn set_aside_whole(&mut self, base: Offset) -> Result<(), IoError> {
+        let location = self.location;
+        let path = location.segment_file(base, SEGMENT);
+        if file_size(location, &path)? == Some(0) {
+            return location.disk.remove_file(&path).map_err(Op::Remove.on(&path));
+        }
+        (self.before_cut)()?;
+        let aside = location.segment_file(base, &format!("0.{CUT}"));
+        location.disk.rename(&path, &aside).map_err(Op::Rename.on(&path))?;
+        tracing::warn!(
+            "{} cannot be joined to the log; it is now {}",
+            path.display(),
+            aside.display()
+        );
+        Ok(())
+    }
+
     /// Extends `contents` by what its file holds. Returns whether the file ends exactly at the
     /// mark, so that it may take more appends.
     fn segment(&mut self, contents: &mut Contents, next: Option<Offset>) -> Result<bool, IoError> {
@@ -137,6 +163,7 @@ impl Tail<'_> {
         };
         self.walk(contents, Open::ReadUncached, ground)?;
         if contents.extent.bytes < size {
+            (self.before_cut)()?;
             set_aside_from(self.location, base, contents.extent.bytes, size)?;
             cut_file(self.location, base, contents.extent.bytes)?;
         }
@@ -180,17 +207,6 @@ pub(super) fn cut_file(location: &Location, base: Offset, bytes: u64) -> Result<
     let Some(file) = location.open_segment(&path, Open::Write)? else { return Ok(()) };
     file.set_size(bytes).map_err(Op::Truncate.at(&path, bytes))?;
     file.sync().map_err(Op::Sync.on(&path))
-}
-
-fn set_aside_whole(location: &Location, base: Offset) -> Result<(), IoError> {
-    let path = location.segment_file(base, SEGMENT);
-    if file_size(location, &path)? == Some(0) {
-        return location.disk.remove_file(&path).map_err(Op::Remove.on(&path));
-    }
-    let aside = location.segment_file(base, &format!("0.{CUT}"));
-    location.disk.rename(&path, &aside).map_err(Op::Rename.on(&path))?;
-    tracing::warn!("{} cannot be joined to the log; it is now {}", path.display(), aside.display());
-    Ok(())
 }
 
 /// Copies a torn tail to a file of its own. A full volume or an unreadable tail must not stop the

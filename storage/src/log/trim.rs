@@ -22,6 +22,11 @@ impl Log {
     /// Deletes the oldest segments that retention no longer keeps and that end by `limit`.
     pub fn apply_retention(&self, limit: Offset, now_ms: i64) -> Result<(), LogError> {
         let Some(start) = self.retained_from(limit, now_ms) else { return Ok(()) };
+        self.expire_before(start, now_ms)
+    }
+
+    /// As [`Log::trim`], but frees what room it can before it needs any.
+    pub fn expire_before(&self, start: Offset, now_ms: i64) -> Result<(), LogError> {
         let mut keeper = self.keeper.lock();
         // Sealed segments go without a checkpoint, for which a full volume may have no room.
         let sealed_end = keeper.manifest.open.base;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use larch_protocol::Offset;
 
-use super::checkpoint::Keeper;
+use super::checkpoint::{Keeper, Picture};
 use super::contents::{Contents, start_of, walk_durable};
 use super::location::{INDEX, INDEX_DRAFT, SEGMENT, parse_segment_file};
 use super::manifest::{Damage, Extent, Manifest};
@@ -16,10 +16,13 @@ use super::recover::{Derived, replay};
 use super::scan::{Cursor, Found};
 use super::segment::Segment;
 use super::tail::cut_file;
-use super::trim::{list, remove};
-use super::{Log, LogError};
+use super::trim::{list, remove, sweep};
+use super::{EpochCache, Log, LogError};
 use crate::StorageError;
 use crate::files::sync_folder;
+
+/// A truncation reads no more than this to learn what producers had sent before the cut.
+const REPLAY_BYTES_MAX: u64 = 64 << 20;
 
 impl Log {
     /// Drops the batch that holds `offset` and all after it, and returns the new end.
@@ -38,6 +41,21 @@ impl Log {
         Ok(end)
     }
 
+    /// Drops every record, and goes on from `offset`.
+    pub fn restart_at(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
+        let mut keeper = self.keeper.lock();
+        let (_syncing, mut producers) = (self.syncing.lock(), self.writer.lock());
+        self.check_thawed()?;
+        let (mut picture, dropped) = self.picture(&Producers::default());
+        (picture.indexes, picture.epochs, picture.manifest.start) =
+            (Vec::new(), EpochCache::default(), offset);
+        let plan = Cut { picture, kept: Vec::new(), dropped, end: offset };
+        self.carry_out(plan, &mut keeper, &mut producers).map_err(|cause| self.fail(cause))?;
+        keeper.saved_ms = now_ms;
+        self.notify();
+        Ok(())
+    }
+
     fn cut(
         &self,
         keeper: &mut Keeper,
@@ -50,7 +68,7 @@ impl Log {
         let dropped = kept.split_off(kept.partition_point(|segment| segment.end() <= offset));
         let Some(first_dropped) = dropped.first() else { return Ok(picture.manifest.open.end) };
         let shortened = shorten(first_dropped, offset)?;
-        let Cursor { position, offset: end } = shortened.cursor();
+        let end = shortened.extent.end;
 
         picture.indexes.retain(|index| index.base < first_dropped.base);
         if end > first_dropped.base {
@@ -59,30 +77,52 @@ impl Log {
         }
         if producers.any_past(end) {
             let mut derived = Derived::load(location, &picture.manifest, Some(end))?;
-            replay(location, &kept, &mut derived, now_ms)?;
-            picture.producers = derived.producers.state;
+            let unknown = kept.iter().filter(|segment| segment.end() > derived.producers.end);
+            if unknown.map(|segment| segment.bytes()).sum::<u64>() <= REPLAY_BYTES_MAX {
+                derived.epochs.end = end;
+                replay(location, &kept, &mut derived, now_ms)?;
+                picture.producers = derived.producers.state;
+            } else {
+                picture.producers.undo_past(end);
+            }
         }
         picture.epochs.truncate(end);
+        self.carry_out(Cut { picture, kept, dropped, end }, keeper, producers)?;
+        Ok(end)
+    }
+
+    fn carry_out(
+        &self,
+        cut: Cut,
+        keeper: &mut Keeper,
+        producers: &mut Producers,
+    ) -> Result<(), StorageError> {
+        let (Cut { mut picture, mut kept, dropped, end }, location) = (cut, &self.location);
         let generation = picture.manifest.generation.next();
         picture.manifest = Manifest {
             generation,
             start: picture.manifest.start.min(end),
             sealed: kept.iter().map(|segment| segment.extent()).collect(),
             open: Extent::empty(end, generation),
-            replica: self.name.clone(),
+            ..picture.manifest
         };
         picture.save(location, &mut keeper.slots)?;
 
         // Last first, so that a crash leaves a log without gaps.
         dropped.iter().for_each(|segment| segment.retire());
-        for entry in list(location)?.iter().rev() {
+        let listing = list(location)?;
+        for entry in listing.iter().rev() {
             if matches!(parse_segment_file(&entry.name), Some((base, SEGMENT | INDEX | INDEX_DRAFT)) if base >= end)
             {
                 remove(location, &entry.name)?;
             }
         }
-        if end > first_dropped.base {
-            cut_file(location, first_dropped.base, position)?;
+        match kept.last() {
+            Some(last) if last.base == dropped[0].base => {
+                cut_file(location, last.base, last.bytes())?
+            }
+            Some(_) => {}
+            None => sweep(location, &listing, &picture.manifest)?,
         }
         kept.push(Segment::create(location, end, generation)?);
         sync_folder(&*location.disk, location.folder())?;
@@ -92,12 +132,21 @@ impl Log {
             let mut view = self.view.write();
             (view.end, view.durable) = (picture.manifest.mark(), picture.manifest.mark());
             (view.start, view.epochs) = (picture.manifest.start, picture.epochs.clone());
-            view.segments = kept.clone();
+            (view.segments, view.committed) = (kept.clone(), view.committed.min(end));
             location.must_roll.store(false, std::sync::atomic::Ordering::SeqCst);
         }
         keeper.accept(picture, &kept);
-        Ok(end)
+        Ok(())
     }
+}
+
+/// A log as it is to be after a cut.
+struct Cut {
+    picture: Picture,
+    /// The last may be the first of `dropped`, shortened.
+    kept: Vec<Arc<Segment>>,
+    dropped: Vec<Arc<Segment>>,
+    end: Offset,
 }
 
 /// A segment's contents without the batch or damaged range that holds `offset`, or any after it.

@@ -110,6 +110,11 @@ impl Workers {
         }
     }
 
+    /// Whether a call to the disk has been running for longer than this.
+    pub fn has_call_older_than(&self, age: Duration) -> bool {
+        self.disk.oldest_call().is_some_and(|call| call.began.elapsed() > age)
+    }
+
     /// Drops the queued jobs, and lets no further call reach the disk.
     pub fn stop(&self) {
         self.disk.shut();

@@ -90,13 +90,14 @@ impl Workers {
     }
 
     /// Syncs and checkpoints every log and saves the marks, so that the next start reads nothing
-    /// again. Blocks.
+    /// again. No append is taken after it. Blocks, and belongs on the writer's thread.
     pub fn finish(self: &Arc<Self>, dir: &LogDir) {
+        self.writes.finished.store(true, SeqCst);
         let workers = self.clone();
         self.sync_helpers.for_each(dir.logs(), move |log| {
             let _told = workers.witness.heard(log.checkpoint(now_ms()));
         });
-        let _told = self.witness.heard(dir.save_marks());
+        let _told = self.witness.heard(dir.save_stop());
     }
 
     /// Whether `bytes` more may be written without eating into the reserve. Blocks when it has to

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use larch_protocol::batch::Admitted;
 use larch_protocol::{LeaderEpoch, PartitionId, now_ms};
@@ -34,6 +34,8 @@ pub enum AppendError {
     Full,
     #[error("too many writes are waiting for the log directory's disk")]
     Backlog,
+    #[error("the log directory is being closed")]
+    Finished,
     #[error("the batch before this one was not stored; send them again in order")]
     Gap,
     #[error(transparent)]
@@ -45,13 +47,19 @@ pub(super) struct Writes {
     /// Keeps a hung directory from holding all of the broker's memory for requests.
     queue_bytes_max: usize,
     queue_bytes: AtomicUsize,
+    pub(super) finished: AtomicBool,
     /// The next group. A job to sync it is queued whenever it is not empty.
     unsynced: Mutex<BTreeMap<PartitionId, Arc<Log>>>,
 }
 
 impl Writes {
     pub(super) fn new(queue_bytes_max: usize) -> Writes {
-        Writes { queue_bytes_max, queue_bytes: 0.into(), unsynced: Mutex::default() }
+        Writes {
+            queue_bytes_max,
+            queue_bytes: 0.into(),
+            finished: false.into(),
+            unsynced: Mutex::default(),
+        }
     }
 }
 
@@ -79,18 +87,35 @@ impl Workers {
 
     fn write_now(self: &Arc<Self>, dir: &LogDir, append: Append) -> Result<Appended, AppendError> {
         let Append { log, batch, epoch } = append;
-        if !self.take_room(dir, batch.bytes().len() as u64) {
+        self.write_with(dir, &log, batch.bytes().len(), || {
+            let follows = batch.header().producer.filter(|_| batch.has_predecessor);
+            if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
+                return Err(AppendError::Gap);
+            }
+            Ok(self.witness.heard(log.append(&batch, epoch, now_ms()))?)
+        })
+    }
+
+    /// Runs `write`, which appends at most `bytes` to `log`, if there is room, and has what it
+    /// wrote synced. Blocks, and belongs on the writer's thread.
+    pub fn write_with<T>(
+        self: &Arc<Self>,
+        dir: &LogDir,
+        log: &Arc<Log>,
+        bytes: usize,
+        write: impl FnOnce() -> Result<T, AppendError>,
+    ) -> Result<T, AppendError> {
+        if self.writes.finished.load(Relaxed) {
+            return Err(AppendError::Finished);
+        }
+        if !self.take_room(dir, bytes as u64) {
             return Err(AppendError::Full);
         }
-        let follows = batch.header().producer.filter(|_| batch.has_predecessor);
-        if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
-            return Err(AppendError::Gap);
+        let written = write();
+        if log.config().sync_appends && log.is_dirty() {
+            self.sync_soon(log.clone());
         }
-        let appended = self.witness.heard(log.append(&batch, epoch, now_ms()))?;
-        if log.config().sync_appends {
-            self.sync_soon(log);
-        }
-        Ok(appended)
+        written
     }
 
     pub(super) fn sync_soon(self: &Arc<Self>, log: Arc<Log>) {

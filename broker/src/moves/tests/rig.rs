@@ -261,8 +261,8 @@ impl Rig {
         let (written, ledger) = (leader.append(batch), self.ledger.clone());
         self.runtime().spawn(async move {
             let answer = async {
-                let (replica, at) = written.await?;
-                replica.committed(at.end).await.map(|()| at.base)
+                let written = written.await?;
+                written.committed().await.map(|()| written.appended.base)
             };
             let answer = answer.await;
             ledger.answers.lock().insert(number, answer);

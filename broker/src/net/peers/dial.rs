@@ -8,14 +8,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use larch_controller::Transport;
+use larch_controller::{PEER_MESSAGE_BYTES_MAX, Transport};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{GREETING, Stream, read_frame, write_frame};
+use super::{Purpose, Stream, read_frame, write_frame};
 use crate::config::Address;
 use crate::net::tune;
 
@@ -25,7 +25,7 @@ const IDLE_MAX: usize = 4;
 type Connection = Box<dyn Stream>;
 
 #[derive(Clone)]
-pub(super) struct Dialer {
+pub struct Dialer {
     tls: Option<TlsConnector>,
     idle: Arc<Mutex<HashMap<String, Vec<Connection>>>>,
 }
@@ -44,7 +44,7 @@ impl Dialer {
             .find_map(|mut it| it.read_u8().now_or_never().is_none().then_some(it))
     }
 
-    async fn connect(&self, address: &str) -> io::Result<Connection> {
+    pub async fn connect(&self, address: &str, purpose: Purpose) -> io::Result<Connection> {
         let Address { host, port } = address.to_owned().try_into().map_err(io::Error::other)?;
         let stream = TcpStream::connect((host.as_str(), port)).await?;
         tune(&stream)?;
@@ -55,7 +55,7 @@ impl Dialer {
                 Box::new(tls.connect(name, stream).await?)
             }
         };
-        connection.write_all(&GREETING).await?;
+        connection.write_all(&purpose.greeting()).await?;
         Ok(connection)
     }
 }
@@ -66,10 +66,10 @@ impl Transport for Dialer {
         Box::pin(async move {
             let mut connection = match dialer.reuse(&address) {
                 Some(open) => open,
-                None => dialer.connect(&address).await?,
+                None => dialer.connect(&address, Purpose::Calls).await?,
             };
             write_frame(&mut connection, request).await?;
-            let reply = read_frame(&mut connection).await?;
+            let reply = read_frame(&mut connection, PEER_MESSAGE_BYTES_MAX).await?;
             let mut idle = dialer.idle.lock();
             let kept = idle.entry(address).or_default();
             kept.extend((kept.len() < IDLE_MAX).then_some(connection));

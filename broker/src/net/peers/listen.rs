@@ -3,29 +3,51 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use larch_controller::PeerService;
+use larch_controller::{PEER_MESSAGE_BYTES_MAX, PeerService};
 use larch_protocol::tls::looks_like_tls;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
-use super::{GREETING, Stream, read_frame, write_frame};
-use crate::net::{Ending, HANDSHAKE_LIMIT, accept_each, accept_tls, tune};
+use super::{MAGIC, Purpose, Stream, read_frame, write_frame};
+use crate::broker::Broker;
+use crate::net::{Budget, Ending, HANDSHAKE_LIMIT, Plain, Tls, accept_each, accept_tls, tune};
+use crate::replication;
 
 const CONNECTIONS_MAX: usize = 4096;
+/// What followers' connections may hold to encrypt in large chunks. Clients cannot use it up.
+const RESERVE_BYTES: usize = 32 << 20;
 
-pub(super) async fn serve(socket: TcpListener, tls: Option<TlsAcceptor>, service: PeerService) {
+struct Server {
+    tls: Option<TlsAcceptor>,
+    service: PeerService,
+    broker: Arc<OnceLock<Arc<Broker>>>,
+    reserve: Arc<Budget>,
+}
+
+enum Accepted {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+pub(super) async fn serve(
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    service: PeerService,
+    broker: Arc<OnceLock<Arc<Broker>>>,
+) {
+    let server = Arc::new(Server { tls, service, broker, reserve: Budget::new(RESERVE_BYTES) });
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let run = |stream, peer: SocketAddr| {
-        let (place, tls, service) =
-            (places.clone().try_acquire_owned(), tls.clone(), service.clone());
+        let (place, server) = (places.clone().try_acquire_owned(), server.clone());
         async move {
             let Err(ending) = match place {
-                Ok(_held) => answer(stream, tls, service).await,
+                Ok(_held) => server.answer(stream).await,
                 Err(_) => Err(Ending::Refused("the cluster listener has too many open".into())),
             };
             ending.log(peer);
@@ -34,43 +56,71 @@ pub(super) async fn serve(socket: TcpListener, tls: Option<TlsAcceptor>, service
     accept_each(&socket, "cluster", run).await
 }
 
-async fn answer(
-    stream: TcpStream,
-    tls: Option<TlsAcceptor>,
-    service: PeerService,
-) -> Result<Infallible, Ending> {
-    let greeted = timeout(HANDSHAKE_LIMIT, greet(stream, tls)).await;
-    let mut stream = greeted.map_err(|_| Ending::Refused("it never said who it is".into()))??;
-    loop {
-        let request = read_frame(&mut stream).await.map_err(|cause| match cause.kind() {
-            io::ErrorKind::InvalidData => Ending::Refused(cause.to_string()),
-            _ => Ending::Disconnected(cause),
-        })?;
-        let reply = service.handle(request).await.map_err(Ending::Refused)?;
-        write_frame(&mut stream, reply).await.map_err(Ending::Disconnected)?;
+impl Server {
+    async fn answer(&self, stream: TcpStream) -> Result<Infallible, Ending> {
+        let greeted = timeout(HANDSHAKE_LIMIT, self.accept(stream)).await;
+        match greeted.map_err(|_| Ending::Refused("it never said who it is".into()))?? {
+            (Accepted::Plain(stream), Purpose::Calls) => self.take_calls(stream).await,
+            (Accepted::Tls(stream), Purpose::Calls) => self.take_calls(stream).await,
+            (stream, Purpose::Following) => Err(self.feed(stream).await),
+        }
+    }
+
+    async fn accept(&self, mut stream: TcpStream) -> Result<(Accepted, Purpose), Ending> {
+        tune(&stream).map_err(Ending::Disconnected)?;
+        let Some(acceptor) = &self.tls else {
+            return greet(&mut stream).await.map(|purpose| (Accepted::Plain(stream), purpose));
+        };
+        let mut stream = Box::new(accept_tls(stream, acceptor).await?);
+        greet(&mut stream).await.map(|purpose| (Accepted::Tls(stream), purpose))
+    }
+
+    async fn take_calls(&self, mut stream: impl Stream) -> Result<Infallible, Ending> {
+        loop {
+            let request = read_frame(&mut stream, PEER_MESSAGE_BYTES_MAX).await;
+            let reply = self.service.handle(request.map_err(Ending::of_peer)?).await;
+            let reply = reply.map_err(Ending::Refused)?;
+            write_frame(&mut stream, reply).await.map_err(Ending::Disconnected)?;
+        }
+    }
+
+    async fn feed(&self, stream: Accepted) -> Ending {
+        let Some(broker) = self.broker.get() else {
+            return Ending::Disconnected(io::Error::other("this node is still starting"));
+        };
+        let (reserve, metrics) = (self.reserve.clone(), &broker.metrics);
+        match stream {
+            Accepted::Plain(stream) => {
+                let (from, to) = stream.into_split();
+                let to = Plain::new(to, reserve, metrics.sendfile_bytes());
+                replication::serve(from, to, broker).await
+            }
+            Accepted::Tls(stream) => {
+                let (from, to) = tokio::io::split(*stream);
+                replication::serve(from, Tls::new(to, reserve, metrics.copy_bytes()), broker).await
+            }
+        }
     }
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>) -> Result<Box<dyn Stream>, Ending> {
-    tune(&stream).map_err(Ending::Disconnected)?;
-    let mut stream: Box<dyn Stream> = match tls {
-        Some(acceptor) => Box::new(accept_tls(stream, &acceptor).await?),
-        None => Box::new(stream),
-    };
-    let mut greeting = [0; GREETING.len()];
+async fn greet(stream: &mut impl Stream) -> Result<Purpose, Ending> {
+    let mut greeting = [0; 6];
     stream.read_exact(&mut greeting).await.map_err(Ending::Disconnected)?;
-    Err(Ending::Refused(match greeting {
-        GREETING => return Ok(stream),
-        [.., high, low] if greeting[..4] == GREETING[..4] => {
-            format!(
-                "the peer's framing is version {}, which is too new",
-                u16::from_be_bytes([high, low])
-            )
-        }
-        _ if looks_like_tls(&greeting) => {
-            "the peer speaks TLS, and cluster.tls is not set here".into()
-        }
-        _ => "it is not a Larch node, and this is the cluster listener; clients use `listeners`"
-            .into(),
-    }))
+    let mut known = [Purpose::Calls, Purpose::Following].into_iter();
+    known.find(|purpose| purpose.greeting() == greeting).ok_or_else(|| {
+        Ending::Refused(match greeting {
+            [.., purpose, version] if greeting[..4] == MAGIC => {
+                format!(
+                    "the peer's framing is version {version} of kind {purpose}, which is too new"
+                )
+            }
+            _ if looks_like_tls(&greeting) => {
+                "the peer speaks TLS, and cluster.tls is not set here".into()
+            }
+            _ => {
+                "it is not a Larch node, and this is the cluster listener; clients use `listeners`"
+                    .into()
+            }
+        })
+    })
 }

@@ -1,15 +1,17 @@
-//! The tasks that follow the metadata: one for each open directory, so that a slow disk holds up
-//! only its own replicas.
+//! The tasks that follow the metadata. Each open directory has its own, so that a slow disk holds
+//! up only its own replicas.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use larch_controller::ConfirmDeleted;
+use larch_controller::{ConfirmDeleted, Image, Topic};
+use larch_protocol::{PartitionId, TopicId};
 use larch_storage::log::Log;
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
+use super::machine::Input;
 use super::reconcile::Reconciler;
 use crate::broker::Broker;
 use crate::dirs::DirRun;
@@ -21,6 +23,11 @@ pub async fn follow_metadata(broker: Arc<Broker>) {
     let mut dirs = broker.dirs.subscribe();
     let (mut tasks, mut started) = (JoinSet::new(), Vec::<Arc<DirRun>>::new());
     tasks.spawn(confirm_deletions(broker.clone()));
+    tasks.spawn(assign(broker.clone()));
+    if let Some(after) = broker.config.cluster.as_ref().and_then(|it| it.preferred_leader_after.0) {
+        let broker = broker.clone();
+        tasks.spawn(async move { super::preferred::take_back(&broker, after).await });
+    }
     loop {
         started.retain(|run| !run.threads.is_stopped());
         let runs: Vec<_> =
@@ -55,7 +62,7 @@ async fn reconcile(broker: &Broker, run: &Arc<DirRun>) {
         images.mark_unchanged();
         dirs.mark_unchanged();
         let finished = reconciler.pass().await;
-        broker.replicas.progress.send_replace(());
+        broker.replicas.hub.progress.send_replace(());
         tokio::select! {
             Ok(()) = images.changed() => {}
             Ok(()) = dirs.changed() => {}
@@ -73,21 +80,63 @@ async fn keep_up(broker: &Arc<Broker>, run: &DirRun) {
         let broker = broker.clone();
         run.threads.workers.tick(&run.dir, move |log: &Log| {
             let replica = broker.replicas.get(log.name().id)?;
-            std::ptr::eq(&*replica.log, log).then(|| replica.high_watermark())
+            // A follower trims only to its leader's start.
+            (std::ptr::eq(&*replica.log, log) && replica.epoch().is_some())
+                .then(|| replica.high_watermark())
         });
+    }
+}
+
+/// Tells the replicas of each change to their partitions. It waits for no disk, so a leader steps
+/// down whatever its directory is busy with.
+async fn assign(broker: Arc<Broker>) {
+    let (mut images, mut before) = (broker.controller.subscribe(), broker.image());
+    // Replicas opened before this task began have seen an image that may be older than `before`.
+    let mut everything = true;
+    loop {
+        let image = images.borrow_and_update().clone();
+        everything |= !image.has_same_brokers(&before);
+        let is_same = |id: TopicId| {
+            image.topic(id).zip(before.topic(id)).is_some_and(|(now, then)| Arc::ptr_eq(now, then))
+        };
+        let changed = |topic: &&Arc<Topic>| everything || !is_same(topic.id);
+        let gone = before.topics().filter(|topic| image.topic(topic.id).is_none());
+        let ids =
+            image.topics().filter(changed).chain(gone).flat_map(|it| it.partitions_with_ids());
+        for (id, _) in ids {
+            let Some(replica) = broker.replicas.get(id) else { continue };
+            replica.seat.refresh(&broker);
+            if !is_placed(&broker, &image, id) {
+                unseat(&broker, id);
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        (before, everything) = (image, false);
+        broker.replicas.hub.progress.send_replace(());
+        if images.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+fn is_placed(broker: &Broker, image: &Image, id: PartitionId) -> bool {
+    image.partition(id).and_then(|it| it.replica(broker.node())).is_some_and(|it| it.dir.is_some())
+}
+
+/// Forgets a replica that the metadata no longer places here.
+pub(super) fn unseat(broker: &Broker, id: PartitionId) {
+    // Read under the lock, so that the image is no older than any replica that is served.
+    let mut served = broker.replicas.served.write();
+    if !is_placed(broker, &broker.image(), id) {
+        served.remove(&id).inspect(|replica| replica.seat.handle(Input::Assigned(None)));
     }
 }
 
 /// Lets the controller drop a deleted topic's tombstone once no directory can hold any of it.
 async fn confirm_deletions(broker: Arc<Broker>) {
-    let mut progress = broker.replicas.progress.subscribe();
+    let mut progress = broker.replicas.hub.progress.subscribe();
     loop {
-        let image = {
-            // Read under the lock, so that it is no older than any replica that is served.
-            let (mut served, image) = (broker.replicas.served.write(), broker.image());
-            served.retain(|id, _| image.topic(id.topic).is_some());
-            image
-        };
+        let image = broker.image();
         let mut topics: Vec<_> = image
             .deleted_topics()
             .filter(|topic| topic.awaiting.contains(&broker.node()))

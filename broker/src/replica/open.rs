@@ -1,10 +1,6 @@
 //! One open replica, as requests use it.
-//!
-//! Invariant: the high watermark is what every in-sync replica has, under the topic's durability.
-//! With one replica that is its durable end under `fsync`, and its written end under `page-cache`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use larch_controller::Partition;
@@ -14,9 +10,9 @@ use larch_protocol::{ErrorCode, LeaderEpoch, Offset, now_ms};
 use larch_storage::log::{Log, LogConfig, LogError, SequenceError};
 use larch_storage::workers::Lane;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
 
+use super::Seat;
 use super::route::Route;
 use crate::dirs::{DirRun, Offline};
 
@@ -54,13 +50,8 @@ impl From<Offline> for Refusal {
 pub struct Replica {
     pub log: Arc<Log>,
     pub dir: Arc<DirRun>,
+    pub seat: Arc<Seat>,
     settings: RwLock<TopicSettings>,
-    /// The epoch that has been begun on the log.
-    epoch: RwLock<Option<LeaderEpoch>>,
-    /// Told when the high watermark moves or the log stops.
-    changed: Arc<Notify>,
-    /// Whether it has been said that its log is ahead of the metadata.
-    outrun: AtomicBool,
     pub(super) route: Mutex<Route>,
 }
 
@@ -75,36 +66,14 @@ pub(super) fn log_config(settings: &TopicSettings) -> LogConfig {
     }
 }
 
-fn high_watermark(log: &Log) -> Offset {
-    let positions = log.positions();
-    if log.config().sync_appends { positions.durable_end } else { positions.end }
-}
-
 impl Replica {
-    pub(super) fn new(log: Arc<Log>, dir: Arc<DirRun>, settings: TopicSettings) -> Arc<Replica> {
-        let changed = Arc::new(Notify::new());
-        let (waiters, attention, weak) =
-            (changed.clone(), dir.attention.clone(), Arc::downgrade(&log));
-        let announced = AtomicU64::new(high_watermark(&log).0);
-        log.observe(move || {
-            let Some(log) = weak.upgrade() else { return };
-            let (watermark, stopped) = (high_watermark(&log).0, log.check_open().is_err());
-            if announced.swap(watermark, SeqCst) != watermark || stopped {
-                waiters.notify_waiters();
-            }
-            if stopped {
-                attention.notify_one();
-            }
-        });
-        Arc::new(Replica {
-            log,
-            dir,
-            settings: settings.into(),
-            epoch: None.into(),
-            changed,
-            outrun: false.into(),
-            route: Route::Direct.into(),
-        })
+    pub(super) fn new(
+        log: Arc<Log>,
+        dir: Arc<DirRun>,
+        seat: Arc<Seat>,
+        settings: TopicSettings,
+    ) -> Arc<Replica> {
+        Arc::new(Replica { log, dir, seat, settings: settings.into(), route: Route::Direct.into() })
     }
 
     pub fn settings(&self) -> TopicSettings {
@@ -116,50 +85,45 @@ impl Replica {
         *self.settings.write() = settings;
     }
 
+    /// The epoch in which it leads. A log that has failed still serves reads.
     pub fn epoch(&self) -> Option<LeaderEpoch> {
-        *self.epoch.read()
+        self.seat.ask(|machine, _| machine.leading().map(|(epoch, _)| epoch))
     }
 
-    /// Whether it serves `partition` as the metadata has it. A log that has failed still serves reads.
+    /// Whether it leads `partition` as the metadata has it.
     pub fn leads(&self, partition: &Partition) -> bool {
-        partition.leader == Some(self.dir.dir.identity().node)
-            && self.epoch() == Some(partition.leader_epoch)
-            && !matches!(self.log.check_open(), Err(LogError::Closed))
+        self.epoch() == Some(partition.leader_epoch)
     }
 
-    /// Begins an epoch behind the appends that are queued.
-    pub(super) async fn lead(&self, epoch: LeaderEpoch) -> Result<(), Refusal> {
-        let log = self.log.clone();
-        let begun = self.dir.on(Lane::Write, move || log.begin_epoch(epoch)).await?;
-        if matches!(begun, Err(LogError::Fenced(_))) && !self.outrun.swap(true, SeqCst) {
-            let replica = self.log.name();
-            tracing::error!(
-                "{replica} holds a newer leader epoch than the metadata, and cannot lead"
-            );
-        }
-        begun.map_err(|error| self.refusal(error))?;
-        *self.epoch.write() = Some(epoch);
-        Ok(())
+    /// Whether too few replicas are in sync for a record to be committed.
+    pub fn is_short(&self) -> bool {
+        self.seat.ask(|machine, _| machine.leading().is_some_and(|(_, reign)| reign.is_short()))
     }
 
     pub fn high_watermark(&self) -> Offset {
-        high_watermark(&self.log)
+        self.log.committed()
+    }
+
+    /// Whether no earlier leader can have shown a higher watermark.
+    pub fn knows_the_watermark(&self) -> bool {
+        self.seat.ask(|machine, log| machine.knows_the_watermark(log))
     }
 
     /// Resolves at the first change after this call, even if it is polled later.
     pub fn changed(&self) -> OwnedNotified {
-        self.changed.clone().notified_owned()
+        self.seat.changed.clone().notified_owned()
     }
 
-    /// Waits until the high watermark has reached `end`.
-    pub async fn committed(&self, end: Offset) -> Result<(), Refusal> {
+    /// Waits until every in-sync follower has trimmed to `start`, so that no later leader serves
+    /// what lies before it.
+    pub async fn trimmed_everywhere(&self, start: Offset) -> Result<(), Refusal> {
         loop {
-            let (changed, open) = (self.changed.notified(), self.log.check_open());
-            if self.high_watermark() >= end {
-                return Ok(());
+            let changed = self.seat.changed.notified();
+            match self.seat.ask(|it, _| it.leading().map(|_| it.followers_start_from(start))) {
+                Some(true) => return Ok(()),
+                Some(false) => changed.await,
+                None => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER.into()),
             }
-            open.map_err(|error| self.refusal(error))?;
-            changed.await;
         }
     }
 
@@ -174,7 +138,7 @@ impl Replica {
         let code = match &error {
             LogError::Storage(_) | LogError::Failed(_) => ErrorCode::KAFKA_STORAGE_ERROR,
             LogError::Closed if self.dir.threads.is_stopped() => ErrorCode::KAFKA_STORAGE_ERROR,
-            LogError::Closed | LogError::Frozen | LogError::Fenced(_) => {
+            LogError::Closed | LogError::Frozen | LogError::Fenced(_) | LogError::Copy(_) => {
                 ErrorCode::NOT_LEADER_OR_FOLLOWER
             }
             LogError::Sequence(SequenceError::StaleEpoch { .. }) => {
