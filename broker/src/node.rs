@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use larch_controller::{Controller, FORMAT_VERSION, Options, RegisterBroker};
-use larch_protocol::ProducerId;
+use larch_protocol::{ErrorCode, ProducerId};
 use larch_storage::disk::{Disk, RealDisk};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -48,7 +48,14 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
         () = &mut serving => Ok(()),
         () = stop.heard() => Ok(()),
         failure = broker.controller.failed() => Err(failure).context("the metadata directory failed"),
-        why = broker.controller.heartbeats(broker.sender) => Err(why).context("this broker has been replaced"),
+        why = broker.controller.heartbeats(broker.sender) => match why.code {
+            // An error would have a supervisor start it again, and it would join anew.
+            ErrorCode::BROKER_ID_NOT_REGISTERED => {
+                tracing::info!("{why}");
+                Ok(())
+            }
+            _ => Err(why).context("this broker has been replaced"),
+        },
     };
     tracing::info!("stopping");
     broker.ready.store(false, SeqCst);

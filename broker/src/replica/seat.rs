@@ -94,7 +94,7 @@ impl Seat {
     }
 
     fn assignment(&self, broker: &Broker) -> Option<Assignment> {
-        Assignment::of(&broker.image(), self.id, broker.node())
+        Assignment::of(&broker.image(), self.id, broker.sender)
     }
 
     fn watch(self: &Arc<Self>, log: &Arc<Log>, dir: &DirRun) {

@@ -12,7 +12,6 @@ use tokio::sync::Notify;
 
 use crate::broker::Broker;
 use crate::replica::Replica;
-use crate::replica::machine::Input;
 
 #[derive(Default)]
 pub struct Updates {
@@ -47,14 +46,9 @@ pub(super) async fn propose(broker: &Broker) {
             tracing::debug!("cannot tell the controller about replicas: {rejection}");
             Vec::new()
         });
-        for ((id, epoch, update), _) in updates.into_iter().zip(outcomes).filter(|it| it.1.is_ok())
-        {
-            if let Some(replica) = broker.replicas.get(id) {
-                announce(&replica, &update);
-                replica.seat.handle(Input::Recorded(epoch, update));
-            }
+        for ((id, _, update), _) in updates.into_iter().zip(outcomes).filter(|it| it.1.is_ok()) {
+            broker.replicas.get(id).inspect(|replica| announce(replica, &update));
         }
-        hub.progress.send_replace(());
     }
 }
 
@@ -69,7 +63,7 @@ fn announce(replica: &Replica, update: &Update) {
                 tracing::info!(%replica, broker, "a follower has caught up");
             }
         }
-        Update::Doubt => {
+        Update::Doubt(_) => {
             tracing::info!(%replica, "the controller knows that the log may have lost its tail");
         }
         _ => {}

@@ -74,7 +74,7 @@ fn one_of_each() -> Vec<Command> {
                     Update::InSync { seen: 4, lagging: vec![node], caught_up: vec![sender] },
                 ),
                 (partition, LeaderEpoch(0), Update::Reopened),
-                (partition, LeaderEpoch(1), Update::Doubt),
+                (partition, LeaderEpoch(1), Update::Doubt(1)),
                 (partition, LeaderEpoch(2), Update::Wiped(b)),
                 (partition, LeaderEpoch(3), Update::Report { tip, waited_enough: true }),
                 (partition, LeaderEpoch(3), Update::Found),

@@ -37,8 +37,9 @@ pub enum Update {
     },
     /// The leader has reopened its log, and needs a new epoch.
     Reopened,
-    /// Its log may lack records that it has acknowledged.
-    Doubt,
+    /// Its log may lack records that it has acknowledged. The number comes back in
+    /// [`Replica::last_doubt`](crate::Replica::last_doubt), in the image that ends the epoch.
+    Doubt(u64),
     /// This directory, which the metadata names, does not hold it.
     Wiped(DirId),
     /// Its log is there again, after it was recorded as wiped.
@@ -63,7 +64,7 @@ impl UpdatePartitions {
                     FENCED_LEADER_EPOCH,
                     "the partition is in leader epoch {current}, not {epoch}"
                 );
-                update.apply(image, *id, partition, self.sender.node)
+                update.apply(image, *id, partition, self.sender)
             })
         };
         Ok(self.updates.iter().map(apply).collect())
@@ -76,7 +77,7 @@ impl Update {
         image: &Image,
         id: PartitionId,
         partition: &mut Partition,
-        node: NodeId,
+        Sender { node, epoch: broker_epoch }: Sender,
     ) -> Result<Epoch, Rejection> {
         let leader = partition.leader;
         let replica = partition.replica_mut(node).ok_or_else(|| {
@@ -103,7 +104,8 @@ impl Update {
                 Ok(Epoch::Keep)
             }
             Update::Reopened => Ok(Epoch::Raise),
-            Update::Doubt => {
+            Update::Doubt(number) => {
+                replica.last_doubt = Some((broker_epoch, *number));
                 match image.topic(id.topic).map(|topic| topic.durability) {
                     // Only what was synced in the last second can be gone, and only by rot.
                     Some(Durability::Fsync) => replica.doubted = true,

@@ -3,7 +3,7 @@
 //! Invariant: every member of the in-sync and eligible sets that is not doubted holds every
 //! committed record.
 
-use larch_protocol::{DirId, LeaderEpoch, NodeId, Offset};
+use larch_protocol::{BrokerEpoch, DirId, LeaderEpoch, NodeId, Offset};
 use serde::{Deserialize, Serialize};
 
 /// A partition.
@@ -79,6 +79,8 @@ pub struct Replica {
     pub moved_by: Option<MoveId>,
     /// It is a member that has cut a tail, and has not caught up since.
     pub doubted: bool,
+    /// The last doubt that was recorded: its broker's epoch then, and the number that it gave.
+    pub last_doubt: Option<(BrokerEpoch, u64)>,
     /// Its copy is gone. It is made again only once there is a leader to fill it from.
     pub wiped: bool,
     /// It was added or made again, and has not been in sync since. Its fetches are throttled.
@@ -95,6 +97,7 @@ impl Replica {
             moving: None,
             moved_by: None,
             doubted: false,
+            last_doubt: None,
             wiped: false,
             filling: false,
             report: None,

@@ -21,6 +21,8 @@ pub struct Assignment {
     pub(super) partition_epoch: u32,
     pub(super) min_in_sync: usize,
     pub(super) wiped: bool,
+    /// The last doubt of this process that the controller has recorded.
+    pub(super) recorded_doubt: Option<u64>,
     pub(super) report: Option<LogTip>,
     /// This replica comes first.
     replicas: Vec<Peer>,
@@ -47,8 +49,9 @@ impl Peer {
 }
 
 impl Assignment {
-    /// `None` unless the image records a replica of the partition in one of `node`'s directories.
-    pub fn of(image: &Image, id: PartitionId, node: NodeId) -> Option<Assignment> {
+    /// `None` unless the image records a replica of the partition in one of this broker's directories.
+    pub fn of(image: &Image, id: PartitionId, broker: Sender) -> Option<Assignment> {
+        let node = broker.node;
         let topic = image.topic(id.topic)?;
         let partition = topic.partition(id.index)?;
         let own = partition.replica(node).filter(|own| own.dir.is_some())?;
@@ -72,6 +75,7 @@ impl Assignment {
             partition_epoch: partition.partition_epoch,
             min_in_sync: topic.min_in_sync(partition),
             wiped: own.wiped,
+            recorded_doubt: own.last_doubt.filter(|it| it.0 == broker.epoch).map(|it| it.1),
             report: own.report,
             replicas: [own].into_iter().chain(others).map(peer).collect(),
         })

@@ -70,8 +70,6 @@ pub enum Input {
     Answer(Answer, Bytes),
     /// There is a new connection to this source, which knows nothing that the old one was told.
     Reconnected(Source),
-    /// The controller has accepted an update that was made in this epoch.
-    Recorded(LeaderEpoch, Update),
     /// Time has passed. It is needed only while the machine [is restless](Machine::is_restless).
     Tick,
 }
@@ -120,17 +118,15 @@ pub struct Machine {
     /// The newest epoch that it may have begun, on this log and on earlier ones.
     begun: Option<LeaderEpoch>,
     spent: Option<LeaderEpoch>,
-    /// The epoch that its recorded doubt has ended, which it may not have heard yet.
-    ended: Option<LeaderEpoch>,
-    /// The newest epoch in which it has had to lead or follow.
-    served: Option<LeaderEpoch>,
+    /// Names the doubt that the log was opened with, if it was.
+    doubt: u64,
     /// Whether the log is known to refuse producers.
     following: bool,
     running: Option<(Ticket, Job)>,
     retry_at: Option<Instant>,
     retry_after: Duration,
     proposed: Option<(LeaderEpoch, Update, Instant)>,
-    /// Numbers its jobs and its fetches.
+    /// Numbers its jobs, its fetches and its doubts.
     serial: u64,
 }
 
@@ -154,8 +150,7 @@ impl Machine {
             reign: None,
             begun: None,
             spent: None,
-            ended: None,
-            served: None,
+            doubt: 0,
             following: false,
             running: None,
             retry_at: None,
@@ -243,6 +238,8 @@ impl Machine {
                 self.take_up(step, Duty::Wait(None));
                 (self.assignment, self.spent) = (assignment, self.begun);
                 (self.following, self.running, self.proposed) = (false, None, None);
+                self.serial += 1;
+                self.doubt = self.serial;
             }
             (Input::Moved, _) => (self.running, self.retry_at) = (None, None),
             (Input::Done { ticket, succeeded }, _) => {
@@ -262,14 +259,7 @@ impl Machine {
             }
             (Input::Reconnected(source), Role::Follower(follower)) => follower.reconnect(source),
             (Input::Position(..) | Input::Answer(..) | Input::Reconnected(_), _) => return false,
-            (Input::Recorded(epoch, Update::Doubt), _) => {
-                self.ended = self.ended.max(Some(epoch));
-                // If it has served in a later epoch, a doubt that it has now is a new one.
-                if self.served <= Some(epoch) {
-                    step.log.clear_doubt();
-                }
-            }
-            (Input::Recorded(..) | Input::LogChanged | Input::Tick, _) => {}
+            (Input::LogChanged | Input::Tick, _) => {}
         }
         true
     }
@@ -280,7 +270,10 @@ impl Machine {
             None => Duty::Wait(None),
             Some(assignment) => {
                 let epoch = assignment.leader_epoch;
-                let unfit = step.log.is_doubted() || assignment.wiped || self.ended >= Some(epoch);
+                if assignment.recorded_doubt == Some(self.doubt) && step.log.is_doubted() {
+                    step.log.clear_doubt();
+                }
+                let unfit = step.log.is_doubted() || assignment.wiped;
                 match assignment.source() {
                     _ if unfit => Duty::Wait(Some(epoch)),
                     _ if assignment.leads() && self.spent < Some(epoch) => Duty::Lead(epoch),
@@ -301,9 +294,6 @@ impl Machine {
         // From one epoch of its own to the next nothing is cut, so appends go on waiting.
         if !matches!(duty, Duty::Lead(_)) {
             self.reign.take().inspect(|reign| reign.end());
-        }
-        if let Duty::Lead(epoch) | Duty::Follow(epoch, _) = duty {
-            self.served = Some(epoch);
         }
         (self.duty, self.duty_since, self.retry_at) = (duty, step.now, None);
         step.effects.push(Effect::Wake);
@@ -391,11 +381,10 @@ impl Machine {
     }
 
     fn wanted_update(&self, step: &Step<'_>, assignment: &Assignment) -> Option<Update> {
-        let (log, epoch) = (step.log, assignment.leader_epoch);
+        let log = step.log;
         match (&self.role, self.duty) {
             (Role::Leader(leader), _) => leader.pending_update(),
-            (_, Duty::Wait(Some(_))) if self.ended >= Some(epoch) => None,
-            (_, Duty::Wait(Some(_))) if log.is_doubted() => Some(Update::Doubt),
+            (_, Duty::Wait(Some(_))) if log.is_doubted() => Some(Update::Doubt(self.doubt)),
             (_, Duty::Wait(Some(_))) if assignment.wiped => Some(Update::Found),
             (_, Duty::Wait(Some(_))) if assignment.leads() => Some(Update::Reopened),
             (_, Duty::Wait(Some(_))) if assignment.leader.is_none() && self.following => {

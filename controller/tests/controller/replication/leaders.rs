@@ -64,12 +64,12 @@ fn an_update_from_another_epoch_or_from_a_follower_changes_nothing() {
     for (epoch, node, update, expected) in [
         (0, 1, shrink.clone(), ErrorCode::FENCED_LEADER_EPOCH),
         (2, 1, shrink.clone(), ErrorCode::FENCED_LEADER_EPOCH),
-        (0, 2, Update::Doubt, ErrorCode::FENCED_LEADER_EPOCH),
+        (0, 2, Update::Doubt(1), ErrorCode::FENCED_LEADER_EPOCH),
         (1, 1, early, ErrorCode::INVALID_UPDATE_VERSION),
         (1, 2, shrink, ErrorCode::NOT_LEADER_OR_FOLLOWER),
         (1, 2, Update::Reopened, ErrorCode::NOT_LEADER_OR_FOLLOWER),
         (1, 2, Update::Wiped(dir(21)), ErrorCode::INVALID_UPDATE_VERSION),
-        (1, 4, Update::Doubt, ErrorCode::REPLICA_NOT_AVAILABLE),
+        (1, 4, Update::Doubt(1), ErrorCode::REPLICA_NOT_AVAILABLE),
     ] {
         assert_eq!(scene.try_in(epoch, node, update), expected);
     }
@@ -93,7 +93,7 @@ fn a_follower_that_has_restarted_or_gone_since_it_caught_up_is_not_admitted() {
 #[test]
 fn a_doubted_replica_stays_a_member_and_does_not_lead_until_it_has_caught_up() {
     let mut scene = Scene::three();
-    scene.say(1, Update::Doubt);
+    scene.say(1, Update::Doubt(1));
     assert_eq!((&*scene.sets(), scene.epoch()), ("2 leads; isr 1? 2 3", 1));
     assert_eq!(scene.elect(Election::Preferred), ErrorCode::PREFERRED_LEADER_NOT_AVAILABLE);
     scene.lag(3);
@@ -106,7 +106,7 @@ fn a_doubted_replica_stays_a_member_and_does_not_lead_until_it_has_caught_up() {
 #[test]
 fn among_doubted_members_the_best_log_leads_once_all_have_reported() {
     let mut scene = Scene::three();
-    (1..=3).for_each(|node| scene.say(node, Update::Doubt));
+    (1..=3).for_each(|node| scene.say(node, Update::Doubt(1)));
     scene.report(1, (1, 900), false);
     scene.report(2, (2, 20), false);
     assert_eq!(scene.sets(), "nobody leads; isr 1? 2? 3?");
@@ -119,7 +119,7 @@ fn a_doubted_member_waits_only_so_long_for_one_that_is_away() {
     let mut scene = Scene::three();
     scene.fence(3);
     scene.fence(2);
-    scene.say(1, Update::Doubt);
+    scene.say(1, Update::Doubt(1));
     scene.report(1, (0, 10), false);
     assert_eq!(scene.sets(), "nobody leads; isr 1?; eligible 2");
     scene.report(1, (0, 10), true);
@@ -131,7 +131,7 @@ fn a_member_that_returns_undoubted_leads_before_a_doubted_one() {
     let mut scene = Scene::three();
     scene.fence(3);
     scene.fence(2);
-    scene.say(1, Update::Doubt);
+    scene.say(1, Update::Doubt(1));
     scene.report(1, (0, 10), false);
     scene.restart(2);
     assert_eq!(scene.sets(), "2 leads; isr 1? 2");
@@ -141,7 +141,7 @@ fn a_member_that_returns_undoubted_leads_before_a_doubted_one() {
 fn a_sole_replica_leads_at_once_whatever_it_may_have_lost() {
     for configs in [&[][..], &[PAGE_CACHE]] {
         let mut scene = Scene::on(&[1], configs);
-        scene.say(1, Update::Doubt);
+        scene.say(1, Update::Doubt(1));
         assert_eq!((&*scene.sets(), scene.epoch()), ("1 leads; isr 1", 1));
     }
 }
@@ -149,10 +149,10 @@ fn a_sole_replica_leads_at_once_whatever_it_may_have_lost() {
 #[test]
 fn after_unclean_stops_under_page_cache_every_last_member_is_waited_for() {
     let mut scene = Scene::on(&[1, 2, 3], &[PAGE_CACHE]);
-    scene.say(3, Update::Doubt);
+    scene.say(3, Update::Doubt(1));
     assert_eq!(scene.sets(), "1 leads; isr 1 2");
-    scene.say(2, Update::Doubt);
-    scene.say(1, Update::Doubt);
+    scene.say(2, Update::Doubt(1));
+    scene.say(1, Update::Doubt(1));
     assert_eq!(scene.sets(), "nobody leads; last 1 2");
     scene.report(1, (0, 10), true);
     assert_eq!(scene.sets(), "nobody leads; last 1 2");

@@ -36,7 +36,7 @@ fn old_replicas_go_only_when_every_new_one_is_in_sync() {
 #[test]
 fn a_replica_goes_only_when_those_that_stay_could_take_writes() {
     let mut scene = Scene::three();
-    scene.say(2, Update::Doubt);
+    scene.say(2, Update::Doubt(1));
     scene.move_to(&[1, 2]);
     assert_eq!(scene.nodes(), (vec![1, 2, 3], true));
     scene.catch_up(2);
