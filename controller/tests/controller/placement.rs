@@ -228,3 +228,25 @@ fn a_rebalance_empties_draining_brokers_and_leaves_alone_what_is_away_or_moving(
         [("u", &[NodeId(4)][..])]
     );
 }
+
+#[test]
+fn a_rebalance_of_many_brokers_copies_only_what_the_new_ones_get() {
+    let mut cluster = Cluster::of(0);
+    let join = |cluster: &mut Cluster, nodes: std::ops::Range<u32>| {
+        for node in nodes {
+            let rack = Some((node % 3).to_string());
+            cluster.apply(RegisterBroker { rack, ..registration(node, &[]) }).unwrap();
+        }
+    };
+    join(&mut cluster, 0..90);
+    cluster.create(topic("t", 5000, 3)).unwrap();
+    join(&mut cluster, 90..99);
+    let copies = cluster.begin(&cluster.image.plan_rebalance());
+    let (mut replicas, mut leads) = ([0; 99], [0; 99]);
+    for target in cluster.targets() {
+        target.iter().for_each(|&node| replicas[node as usize] += 1);
+        leads[target[0] as usize] += 1;
+    }
+    assert_eq!((gap(&replicas), gap(&leads), cluster.racks_min()), (1, 1, 3));
+    assert_eq!(copies, replicas[90..].iter().sum::<usize>());
+}
