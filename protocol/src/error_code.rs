@@ -66,6 +66,7 @@ codes! {
     BROKER_NOT_AVAILABLE = 8, false, "the broker is not available";
     REPLICA_NOT_AVAILABLE = 9, true, "the broker has no live replica of the partition";
     MESSAGE_TOO_LARGE = 10, false, "the batch is larger than the topic accepts";
+    OFFSET_METADATA_TOO_LARGE = 12, false, "the commit's metadata is too long";
     NETWORK_EXCEPTION = 13, true, "the connection ended before the reply";
     COORDINATOR_LOAD_IN_PROGRESS = 14, true, "the coordinator is still loading";
     COORDINATOR_NOT_AVAILABLE = 15, true, "no coordinator is available";
@@ -75,7 +76,15 @@ codes! {
     NOT_ENOUGH_REPLICAS = 19, true, "too few replicas are in sync";
     NOT_ENOUGH_REPLICAS_AFTER_APPEND = 20, true, "the batch was written, but too few replicas are in sync";
     INVALID_REQUIRED_ACKS = 21, false, "acks must be 0, 1 or all";
+    ILLEGAL_GENERATION = 22, false, "the group has gone on to another generation";
+    INCONSISTENT_GROUP_PROTOCOL = 23, false, "the member shares no protocol with the group";
+    INVALID_GROUP_ID = 24, false, "the group's name is not valid";
+    UNKNOWN_MEMBER_ID = 25, false, "the group has no such member";
+    INVALID_SESSION_TIMEOUT = 26, false, "the session timeout lies outside the range that the broker accepts";
+    REBALANCE_IN_PROGRESS = 27, false, "the group is rebalancing, and the member must join again";
+    INVALID_COMMIT_OFFSET_SIZE = 28, false, "the coordinator has no room for the commit";
     TOPIC_AUTHORIZATION_FAILED = 29, false, "access to the topic is denied";
+    GROUP_AUTHORIZATION_FAILED = 30, false, "access to the group is denied";
     CLUSTER_AUTHORIZATION_FAILED = 31, false, "access to the cluster is denied";
     INVALID_TIMESTAMP = 32, false, "a timestamp lies outside the range that the topic accepts";
     UNSUPPORTED_VERSION = 35, false, "the broker does not serve this version of the request";
@@ -95,6 +104,8 @@ codes! {
     KAFKA_STORAGE_ERROR = 56, true, "the partition's log directory is offline or full";
     LOG_DIR_NOT_FOUND = 57, false, "the broker has no such log directory";
     UNKNOWN_PRODUCER_ID = 59, false, "the broker does not know the producer";
+    NON_EMPTY_GROUP = 68, false, "the group has members";
+    GROUP_ID_NOT_FOUND = 69, false, "no such group";
     FETCH_SESSION_ID_NOT_FOUND = 70, true, "no such fetch session";
     INVALID_FETCH_SESSION_EPOCH = 71, true, "the fetch session's epoch is wrong";
     LISTENER_NOT_FOUND = 72, true, "the leader has no listener of this name";
@@ -104,11 +115,16 @@ codes! {
     UNSUPPORTED_COMPRESSION_TYPE = 76, false, "this version of the request cannot carry the codec";
     STALE_BROKER_EPOCH = 77, false, "the broker's epoch is stale";
     OFFSET_NOT_AVAILABLE = 78, true, "the new leader's high watermark has not caught up";
+    MEMBER_ID_REQUIRED = 79, false, "the member must join again with the id that it was given";
     PREFERRED_LEADER_NOT_AVAILABLE = 80, true, "the preferred leader cannot lead now";
+    GROUP_MAX_SIZE_REACHED = 81, false, "the group or its coordinator is full";
+    FENCED_INSTANCE_ID = 82, false, "another member has taken this instance id";
     ELIGIBLE_LEADERS_NOT_AVAILABLE = 83, true, "no replica can lead now";
     ELECTION_NOT_NEEDED = 84, true, "the partition has the leader that was asked for";
     NO_REASSIGNMENT_IN_PROGRESS = 85, false, "the partition is not being reassigned";
+    GROUP_SUBSCRIBED_TO_TOPIC = 86, false, "the group is subscribed to the topic";
     INVALID_RECORD = 87, false, "a record or batch is not valid";
+    UNSTABLE_OFFSET_COMMIT = 88, true, "a transaction has yet to decide the offset";
     THROTTLING_QUOTA_EXCEEDED = 89, true, "a quota is used up";
     PRODUCER_FENCED = 90, false, "a newer producer has the same transactional id";
     INVALID_UPDATE_VERSION = 95, false, "the state changed meanwhile";
@@ -116,6 +132,11 @@ codes! {
     BROKER_ID_NOT_REGISTERED = 102, false, "no broker has this id";
     INCONSISTENT_TOPIC_ID = 103, true, "the topic's id has changed";
     INCONSISTENT_CLUSTER_ID = 104, false, "the node belongs to another cluster";
+    FENCED_MEMBER_EPOCH = 110, false, "the member must give up its partitions and join again";
+    UNRELEASED_INSTANCE_ID = 111, false, "another member still holds this instance id";
+    UNSUPPORTED_ASSIGNOR = 112, false, "the broker has no such assignor";
+    STALE_MEMBER_EPOCH = 113, false, "the member's epoch is stale";
     MISMATCHED_ENDPOINT_TYPE = 114, false, "the request was meant for another kind of endpoint";
     UNSUPPORTED_ENDPOINT_TYPE = 115, false, "the kind of endpoint is unknown";
+    INVALID_REGULAR_EXPRESSION = 128, false, "the subscription's pattern is not valid";
 }
