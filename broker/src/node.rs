@@ -134,7 +134,7 @@ pub(crate) async fn start(
         sender: sender.context("cannot register with the controller")?,
         topic_defaults: config.topic_defaults(),
         budget: Budget::new(config.limits.buffer_memory.0 as usize),
-        replicas: replica::Replicas::new(config::timing(config.cluster.as_ref())),
+        replicas: replica::Replicas::new(&config),
         moves: Moves::new(config.limits.move_rate.0),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),

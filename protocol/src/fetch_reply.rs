@@ -7,7 +7,7 @@ use kafka_wire_core::{BufferTarget, Encoder};
 
 use crate::frame::LENGTH_BYTES;
 use crate::wire::{EncodeError, StrBytes};
-use crate::{ErrorCode, Offset, PartitionIndex};
+use crate::{ErrorCode, NodeId, Offset, PartitionIndex};
 
 /// Records that stay where they are until they are sent.
 pub trait Region {
@@ -46,15 +46,33 @@ pub struct PartitionReply<R> {
     pub last_stable_offset: Option<Offset>,
     /// The first offset in the log.
     pub log_start_offset: Option<Offset>,
+    /// The replica that the client is to read from instead. Versions before 11 cannot say.
+    pub preferred_replica: Option<NodeId>,
     /// `None` goes out as zero bytes, never as null, which some clients cannot read.
     pub records: Option<R>,
 }
 
-/// Encodes a whole frame, for versions 4 to 12. It names no fetch session.
+impl<R> PartitionReply<R> {
+    /// One that says nothing yet.
+    pub fn new(index: PartitionIndex) -> Self {
+        PartitionReply {
+            index,
+            error: ErrorCode::NONE,
+            high_watermark: None,
+            last_stable_offset: None,
+            log_start_offset: None,
+            preferred_replica: None,
+            records: None,
+        }
+    }
+}
+
+/// Encodes a whole frame, for versions 4 to 12. A `session_id` of zero names no session.
 pub fn encode<R: Region>(
     correlation_id: i32,
     version: i16,
     error: ErrorCode,
+    session_id: i32,
     topics: Vec<TopicReply<R>>,
 ) -> Result<Vec<Part<R>>, EncodeError> {
     let flexible = version >= 12;
@@ -68,7 +86,7 @@ pub fn encode<R: Region>(
     out.to.write_i32(0)?; // Throttle time.
     if version >= 7 {
         out.to.write_i16(error.0)?;
-        out.to.write_i32(0)?; // Session id.
+        out.to.write_i32(session_id)?;
     }
     out.length(topics.len())?;
     for topic in topics {
@@ -125,7 +143,7 @@ impl Layout<'_> {
         }
         self.length(0)?; // Aborted transactions.
         if version >= 11 {
-            self.to.write_i32(-1)?; // Preferred read replica.
+            self.to.write_i32(NodeId::option_to_wire(reply.preferred_replica))?;
         }
         self.length(reply.records.as_ref().map_or(0, R::size_bytes))
     }

@@ -55,6 +55,10 @@ pub(super) async fn admit(
     let header = Header::parse(&records);
     let follows =
         header.as_ref().is_ok_and(|it| client.sequences.lock().follows(topic, data.index, it));
+    if super::topics::is_reserved(topic) {
+        let why = "only the broker writes to this topic";
+        return Err(Refusal::new(ErrorCode::INVALID_TOPIC_EXCEPTION, why));
+    }
     let replica = replica::leading(broker, image, topic, data.index, None)?;
     if broker.replicas.is_winding_down() {
         return Err(Refusal::new(ErrorCode::NOT_LEADER_OR_FOLLOWER, "the broker is stopping"));

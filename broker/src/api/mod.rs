@@ -26,7 +26,7 @@ use larch_protocol::versions::Api;
 use larch_protocol::wire::{
     DecodeError, KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes,
 };
-use larch_protocol::{ErrorCode, PartitionId};
+use larch_protocol::ErrorCode;
 use larch_storage::log::Region;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -42,8 +42,7 @@ pub struct Client {
     listener: Arc<str>,
     /// What its transport says of itself.
     tells_sides_apart: bool,
-    /// The first partition that the last fetch had no room for.
-    starved: Mutex<Option<PartitionId>>,
+    fetches: Mutex<fetch::Fetches>,
     sequences: Mutex<admission::Sequences>,
     /// Ends the wait of a fetch that holds up later requests.
     pub hurry: Notify,
@@ -55,7 +54,7 @@ impl Client {
             broker,
             listener,
             tells_sides_apart,
-            starved: Mutex::default(),
+            fetches: Mutex::default(),
             sequences: Mutex::default(),
             hurry: Notify::new(),
         }

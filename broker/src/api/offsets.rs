@@ -160,7 +160,13 @@ async fn trim(
     wanted: &DeleteRecordsPartition,
     deadline: Instant,
 ) -> Result<Offset, ErrorCode> {
+    if super::topics::is_reserved(topic) {
+        return Err(ErrorCode::INVALID_TOPIC_EXCEPTION);
+    }
     let replica = client.leading(topic, wanted.partition_index, -1)?;
+    if !replica.settings().deletes {
+        return Err(ErrorCode::POLICY_VIOLATION);
+    }
     let (is_known, end) = (replica.knows_the_watermark(), replica.high_watermark());
     if !is_known && (wanted.offset == LATEST || wanted.offset > end.to_wire()) {
         return Err(ErrorCode::LEADER_NOT_AVAILABLE);

@@ -50,7 +50,11 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     require(in_range, "limits.request_bytes", "it must be from 1KiB to 1GiB")?;
     require(request <= memory, "limits.request_bytes", "it cannot exceed limits.buffer_memory")?;
     require(limits.connections > 0, "limits.connections", "it must be at least 1")?;
-    require(limits.move_rate.0 >= 1 << 10, "limits.move_rate", "it must be at least 1KiB")?;
+    for (key, rate) in
+        [("move_rate", limits.move_rate), ("compaction_rate", limits.compaction_rate)]
+    {
+        require(rate.0 >= 1 << 10, format!("limits.{key}"), "it must be at least 1KiB")?;
+    }
     Ok(config)
 }
 

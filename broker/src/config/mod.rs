@@ -136,6 +136,8 @@ pub struct Limits {
     pub connections: u32,
     /// Per second.
     pub move_rate: Size,
+    /// Per second.
+    pub compaction_rate: Size,
 }
 
 impl Default for Limits {
@@ -145,6 +147,7 @@ impl Default for Limits {
             buffer_memory: Size(256 << 20),
             connections: 10_000,
             move_rate: Size(100 << 20),
+            compaction_rate: Size(100 << 20),
         }
     }
 }

@@ -17,14 +17,36 @@ impl Replica {
         limits: ReadLimits,
         tells_sides_apart: bool,
     ) -> Result<Slice, ErrorCode> {
-        match self.log.read(offset, limits, Patience::Never) {
+        self.read_by(Log::read, offset, limits, tells_sides_apart).await
+    }
+
+    /// As [`Replica::read`], passing over the empty batches that compaction leaves.
+    pub async fn read_records(
+        &self,
+        offset: Offset,
+        limits: ReadLimits,
+        tells_sides_apart: bool,
+    ) -> Result<Slice, ErrorCode> {
+        self.read_by(Log::read_records, offset, limits, tells_sides_apart).await
+    }
+
+    async fn read_by(
+        &self,
+        read: fn(&Log, Offset, ReadLimits, Patience) -> Result<Slice, ReadError>,
+        offset: Offset,
+        limits: ReadLimits,
+        tells_sides_apart: bool,
+    ) -> Result<Slice, ErrorCode> {
+        match read(&self.log, offset, limits, Patience::Never) {
             // Looking into a span costs a read, and nothing that it could find would fit.
             Err(ReadError::WouldWait) if limits.bytes_max == 0 && !limits.at_least_one => {
                 Ok(Slice { region: None, more: true })
             }
             Err(ReadError::WouldWait) => {
-                self.look_up(tells_sides_apart, move |log| log.read(offset, limits, Patience::Wait))
-                    .await
+                self.look_up(tells_sides_apart, move |log| {
+                    read(log, offset, limits, Patience::Wait)
+                })
+                .await
             }
             other => other.map_err(|error| self.judge(tells_sides_apart, error)),
         }

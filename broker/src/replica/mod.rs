@@ -3,6 +3,7 @@
 //! Invariant: a replica is served only from the directory that the metadata names, and only under
 //! the leader epoch that the metadata gives.
 
+mod cleaner;
 mod lookup;
 pub mod machine;
 mod open;
@@ -31,7 +32,9 @@ pub use seat::Seat;
 pub use tasks::follow_metadata;
 
 use crate::broker::Broker;
+use crate::config::{self, Config};
 use crate::dirs::DirRun;
+use crate::pace::Pace;
 use crate::replication::Hub;
 
 pub struct Replicas {
@@ -40,13 +43,20 @@ pub struct Replicas {
     homes: Mutex<place::Homes>,
     /// Set once the broker is about to hand its partitions over.
     winding_down: AtomicBool,
+    compaction: Pace,
     pub hub: Arc<Hub>,
 }
 
 impl Replicas {
-    pub fn new(timing: machine::Timing) -> Replicas {
+    pub fn new(config: &Config) -> Replicas {
         let (served, homes, winding_down) = Default::default();
-        Replicas { served, homes, winding_down, hub: Hub::new(timing) }
+        Replicas {
+            served,
+            homes,
+            winding_down,
+            compaction: Pace::new(config.limits.compaction_rate.0),
+            hub: Hub::new(config::timing(config.cluster.as_ref())),
+        }
     }
 
     pub fn is_winding_down(&self) -> bool {
@@ -90,12 +100,38 @@ pub fn leading(
     index: i32,
     believed: Option<LeaderEpoch>,
 ) -> Result<Arc<Replica>, ErrorCode> {
+    serving(broker, image, topic, index, believed, Replica::leads)
+}
+
+/// As [`leading`], for a consumer that may read from a follower too.
+pub fn in_sync(
+    broker: &Broker,
+    image: &Image,
+    topic: &str,
+    index: i32,
+    believed: Option<LeaderEpoch>,
+) -> Result<Arc<Replica>, ErrorCode> {
+    serving(broker, image, topic, index, believed, |replica, partition| {
+        let follows = || replica.seat.ask(|it, _| it.following()) == Some(partition.leader_epoch);
+        replica.leads(partition)
+            || (partition.trusted().any(|node| node == broker.node()) && follows())
+    })
+}
+
+fn serving(
+    broker: &Broker,
+    image: &Image,
+    topic: &str,
+    index: i32,
+    believed: Option<LeaderEpoch>,
+    serves: impl Fn(&Replica, &Partition) -> bool,
+) -> Result<Arc<Replica>, ErrorCode> {
     let find = || {
         let (topic, index) = (image.topic_named(topic)?, PartitionIndex::from_wire(index)?);
         Some((PartitionId { topic: topic.id, index }, topic.partition(index)?))
     };
     let (id, partition) = find().ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
-    match broker.replicas.get(id).filter(|replica| replica.leads(partition)) {
+    match broker.replicas.get(id).filter(|replica| serves(replica, partition)) {
         None if is_lost(broker, id, partition) => Err(ErrorCode::KAFKA_STORAGE_ERROR),
         None => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
         Some(replica) => match believed.map(|epoch| epoch.cmp(&partition.leader_epoch)) {

@@ -60,8 +60,9 @@ pub(super) fn log_config(settings: &TopicSettings) -> LogConfig {
     LogConfig {
         segment_bytes: settings.segment_bytes.min(i32::MAX as u64) as u32,
         segment_ms: ms(settings.segment_age),
-        retention_bytes: settings.retention_bytes,
-        retention_ms: settings.retention.map(ms),
+        retention_bytes: settings.retention_bytes.filter(|_| settings.deletes),
+        retention_ms: settings.retention.filter(|_| settings.deletes).map(ms),
+        compaction: settings.compaction,
         sync_appends: settings.durability == Durability::Fsync,
     }
 }

@@ -50,6 +50,7 @@ pub async fn follow_metadata(broker: Arc<Broker>) {
 async fn follow(broker: Arc<Broker>, run: Arc<DirRun>) {
     tokio::select! {
         () = reconcile(&broker, &run) => {}
+        _offline = super::cleaner::run(&broker, &run) => {}
         () = keep_up(&broker, &run) => {}
         () = run.threads.stopped() => {}
     }

@@ -139,6 +139,7 @@ mod tests {
             stored_end,
             end,
             last_epoch,
+            compacted_end: Offset(0),
             has_room: true,
             joining_at,
         })

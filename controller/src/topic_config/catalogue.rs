@@ -13,7 +13,7 @@ pub static CATALOGUE: &[Key] = &[
         values: CleanupPolicy,
         default: "delete",
         has_effect: true,
-        doc: "Old segments are deleted by age and size.",
+        doc: "Delete old segments by age and size, or keep the last record of each key.",
     },
     Key {
         name: "compression.gzip.level",
@@ -52,7 +52,7 @@ pub static CATALOGUE: &[Key] = &[
         broker_name: Some("log.cleaner.delete.retention.ms"),
         values: Long { min: 0 },
         default: "86400000",
-        has_effect: false,
+        has_effect: true,
         doc: "How long compaction keeps tombstones.",
     },
     Key {
@@ -140,7 +140,7 @@ pub static CATALOGUE: &[Key] = &[
         broker_name: Some("log.cleaner.max.compaction.lag.ms"),
         values: Long { min: 1 },
         default: LONG_MAX,
-        has_effect: false,
+        has_effect: true,
         doc: "The longest that a record waits for compaction.",
     },
     Key {
@@ -188,7 +188,7 @@ pub static CATALOGUE: &[Key] = &[
         broker_name: Some("log.cleaner.min.cleanable.ratio"),
         values: Ratio,
         default: "0.5",
-        has_effect: false,
+        has_effect: true,
         doc: "The uncompacted share of a log at which compaction starts.",
     },
     Key {
@@ -196,7 +196,7 @@ pub static CATALOGUE: &[Key] = &[
         broker_name: Some("log.cleaner.min.compaction.lag.ms"),
         values: Long { min: 0 },
         default: "0",
-        has_effect: false,
+        has_effect: true,
         doc: "The shortest that a record waits for compaction.",
     },
     Key {

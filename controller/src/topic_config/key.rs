@@ -95,7 +95,7 @@ impl Key {
             Values::Long { min } => format!("a 64-bit whole number from {min} up"),
             Values::Ratio => "a number from 0 to 1".into(),
             Values::OneOf(words) => format!("one of {}", words.join(", ")),
-            Values::CleanupPolicy => "delete".into(),
+            Values::CleanupPolicy => "delete, compact, or both".into(),
             Values::Replicas => "a list of partition:broker, or *".into(),
         }
     }
@@ -126,13 +126,10 @@ impl Key {
             }
             Values::OneOf(words) => words.contains(&value).then(|| value.into()),
             Values::CleanupPolicy => {
-                require!(
-                    !items.contains(&"compact"),
-                    INVALID_CONFIG,
-                    "{name} cannot hold compact: Larch does not have compaction yet"
-                );
-                (!items.is_empty() && items.iter().all(|&it| it == "delete"))
-                    .then(|| "delete".into())
+                let known = |item: &&str| ["compact", "delete"].contains(item);
+                let mut distinct = items.clone();
+                distinct.dedup();
+                (!items.is_empty() && items.iter().all(known)).then(|| distinct.join(","))
             }
             Values::Replicas => {
                 (items == ["*"] || items.iter().all(|it| is_replica(it))).then(|| items.join(","))

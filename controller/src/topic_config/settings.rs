@@ -4,14 +4,19 @@ use std::time::Duration;
 
 use larch_protocol::batch::Rules;
 use larch_protocol::compression::Codec;
+use larch_storage::log::CompactionConfig;
 
-use super::{Durability, Key, TopicDefaults};
+use super::{Durability, Key, TopicDefaults, list_items};
 use crate::Topic;
 
 /// What a topic's configs come to on one broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TopicSettings {
+    /// Whether `cleanup.policy` holds `delete`. If not, neither retention has an effect.
+    pub deletes: bool,
+    /// `Some` if it holds `compact`.
+    pub compaction: Option<CompactionConfig>,
     /// `retention.ms`; `None` is no limit. It may be `i64::MAX` milliseconds.
     pub retention: Option<Duration>,
     /// `retention.bytes`; `None` is no limit.
@@ -51,7 +56,17 @@ impl TopicSettings {
             "uncompressed" => Some(Codec::None),
             name => Codec::ALL.into_iter().find(|codec| codec.name() == name),
         };
+        let policy = |wanted| list_items(text("cleanup.policy")).any(|item| item == wanted);
+        let compaction = policy("compact").then(|| CompactionConfig {
+            tombstone_ms: number("delete.retention.ms"),
+            lag_min_ms: number("min.compaction.lag.ms"),
+            lag_max_ms: number("max.compaction.lag.ms"),
+            dirty_per_mille: (text("min.cleanable.dirty.ratio").parse().unwrap_or(0.5) * 1e3_f64)
+                .round() as u16,
+        });
         TopicSettings {
+            deletes: policy("delete"),
+            compaction,
             retention: limit("retention.ms").map(Duration::from_millis),
             retention_bytes: limit("retention.bytes"),
             segment_bytes: number("segment.bytes").unsigned_abs(),
@@ -80,6 +95,7 @@ impl TopicSettings {
             log_append_time: self.log_append_time,
             before_max_ms: self.timestamp_before_max_ms,
             after_max_ms: self.timestamp_after_max_ms,
+            keyed: self.compaction.is_some(),
         }
     }
 }

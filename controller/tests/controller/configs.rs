@@ -58,6 +58,7 @@ fn values_are_checked_and_an_unknown_name_gets_the_nearest() {
     }
     let check = |name, value| Key::named(name).and_then(|key| key.check(value));
     assert_eq!(check("segment.bytes", " +1024 ").unwrap(), "1024");
+    assert_eq!(check("cleanup.policy", "compact, delete").unwrap(), "compact,delete");
     assert_eq!(check("preallocate", "TRUE").unwrap(), "true");
     for (name, value, hint) in [
         ("retenton.ms", "1", "the nearest is retention.ms"),
@@ -66,7 +67,7 @@ fn values_are_checked_and_an_unknown_name_gets_the_nearest() {
         ("retention.ms", "9223372036854775808", "64-bit"),
         ("compression.gzip.level", "0", "from 1 to 9"),
         ("min.cleanable.dirty.ratio", "NaN", "from 0 to 1"),
-        ("cleanup.policy", "delete, compact", "does not have compaction"),
+        ("cleanup.policy", "delete, shred", "delete, compact, or both"),
         ("unclean.leader.election.enable", "True", "lose acknowledged records"),
         ("remote.storage.enable", "true", "no tiered storage"),
     ] {
@@ -168,7 +169,7 @@ fn lists_are_edited_and_a_bad_edit_changes_nothing() {
 
     let before = cluster.image.clone();
     for (name, op, value) in [
-        ("cleanup.policy", ConfigOp::Append, "compact"),
+        ("cleanup.policy", ConfigOp::Append, "shred"),
         ("retention.ms", ConfigOp::Append, "1"),
         ("no.such", ConfigOp::Delete, ""),
     ] {

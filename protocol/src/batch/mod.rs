@@ -6,6 +6,7 @@
 mod builder;
 mod header;
 mod records;
+mod thin;
 mod validate;
 mod varint;
 
@@ -14,6 +15,7 @@ use std::borrow::Cow;
 pub use builder::BatchBuilder;
 pub use header::{CHECKED_FROM, HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
 pub use records::{Headers, Record, Records};
+pub use thin::Thinned;
 pub use validate::{Admitted, Rules, admit};
 
 use crate::ErrorCode;

@@ -51,6 +51,11 @@ impl<'a> Records<'a> {
         }
     }
 
+    /// How much of the body has not been read yet.
+    pub(super) fn unread_bytes(&self) -> usize {
+        self.rest.len()
+    }
+
     #[inline]
     fn take_record(&mut self) -> Option<Record<'a>> {
         let (_attributes, mut at) = take_field(&mut self.rest)??.split_first()?;

@@ -24,6 +24,8 @@ pub struct Rules {
     pub before_max_ms: i64,
     /// How far it may lie after.
     pub after_max_ms: i64,
+    /// Whether every record needs a key.
+    pub keyed: bool,
 }
 
 impl Rules {
@@ -36,6 +38,7 @@ impl Rules {
         log_append_time: false,
         before_max_ms: i64::MAX,
         after_max_ms: i64::MAX,
+        keyed: false,
     };
 }
 
@@ -124,6 +127,9 @@ fn check_records(header: &Header, body: &[u8], rules: &Rules, now: i64) -> Resul
         let record = record?;
         if record.offset != Offset(index.into()) {
             return Err(BatchError::Invalid("the records' offsets do not count up from 0"));
+        }
+        if rules.keyed && record.key.is_none() {
+            return Err(BatchError::Invalid("the topic is compacted, so every record needs a key"));
         }
         if record.headers.clone().any(|(name, _)| str::from_utf8(name).is_err()) {
             return Err(BatchError::Invalid("a header's name is not UTF-8"));

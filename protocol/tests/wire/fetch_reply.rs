@@ -7,7 +7,7 @@ use larch_protocol::fetch_reply::{self, Part, PartitionReply, Region, TopicReply
 use larch_protocol::versions::Api;
 use larch_protocol::wire::FetchResponse;
 use larch_protocol::wire::fetch_response::{FetchableTopicResponse, PartitionData};
-use larch_protocol::{ErrorCode, Offset, PartitionIndex, frame, message};
+use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, frame, message};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -17,6 +17,7 @@ struct Partition {
     error: i16,
     /// The high watermark, the last stable offset and the log start.
     offsets: [i64; 3],
+    preferred: i32,
     records: Option<Bytes>,
 }
 
@@ -24,6 +25,7 @@ struct Partition {
 struct Reply {
     correlation_id: i32,
     error: i16,
+    session: i32,
     topics: Vec<(String, Vec<Partition>)>,
 }
 
@@ -44,9 +46,11 @@ fn any_reply() -> impl Strategy<Value = Reply> {
         0..=i32::MAX,
         any::<i16>(),
         [offset.clone(), offset.clone(), offset],
+        -1..9,
         proptest::option::of(records),
     )
-        .prop_map(|(index, error, offsets, records)| Partition {
+        .prop_map(|(index, error, offsets, preferred, records)| Partition {
+            preferred,
             index,
             error,
             offsets,
@@ -54,11 +58,14 @@ fn any_reply() -> impl Strategy<Value = Reply> {
         });
     let partitions = prop_oneof![9 => vec(partition.clone(), 0..4), 1 => vec(partition, 126..129)];
     let topics = vec(("[a-z._-]{0,249}", partitions), 0..3);
-    (any::<i32>(), any::<i16>(), topics).prop_map(|(correlation_id, error, topics)| Reply {
-        correlation_id,
-        error,
-        topics,
-    })
+    (any::<i32>(), any::<i16>(), any::<i32>(), topics).prop_map(
+        |(correlation_id, error, session, topics)| Reply { session, correlation_id, error, topics },
+    )
+}
+
+/// The stock encoders refuse a value that a version cannot carry.
+fn since(first: i16, version: i16, value: i32, default: i32) -> i32 {
+    if version >= first { value } else { default }
 }
 
 impl Reply {
@@ -69,6 +76,7 @@ impl Reply {
             high_watermark: Offset::from_wire(p.offsets[0]),
             last_stable_offset: Offset::from_wire(p.offsets[1]),
             log_start_offset: Offset::from_wire(p.offsets[2]),
+            preferred_replica: NodeId::from_wire(p.preferred),
             records: p.records.clone().map(InMemory),
         };
         let topics = self.topics.iter().map(|(name, partitions)| TopicReply {
@@ -79,6 +87,7 @@ impl Reply {
             self.correlation_id,
             version,
             ErrorCode(self.error),
+            self.session,
             topics.collect(),
         );
         let parts = parts
@@ -96,6 +105,7 @@ impl Reply {
                 high_watermark: p.offsets[0],
                 last_stable_offset: p.offsets[1],
                 log_start_offset: p.offsets[2],
+                preferred_read_replica: since(11, version, p.preferred, -1),
                 aborted_transactions: Some(Vec::new()),
                 records: Some(p.records.clone().unwrap_or_default()),
             })
@@ -104,8 +114,11 @@ impl Reply {
             let partitions = partitions.iter().map(partition).collect();
             message!(FetchableTopicResponse { topic: name.as_str().into(), partitions })
         });
-        let response =
-            message!(FetchResponse { error_code: self.error, responses: topics.collect() });
+        let response = message!(FetchResponse {
+            error_code: self.error,
+            session_id: since(7, version, self.session, 0),
+            responses: topics.collect()
+        });
         frame::encode_response(self.correlation_id, &response, version).unwrap().into()
     }
 
@@ -117,6 +130,7 @@ impl Reply {
                 .with_high_watermark(p.offsets[0])
                 .with_last_stable_offset(p.offsets[1])
                 .with_log_start_offset(p.offsets[2])
+                .with_preferred_read_replica(since(11, version, p.preferred, -1).into())
                 .with_aborted_transactions(Some(Vec::new()))
                 .with_records(Some(p.records.clone().unwrap_or_default()))
         };
@@ -130,6 +144,7 @@ impl Reply {
         header.encode(&mut body, theirs::FetchResponse::header_version(version)).unwrap();
         let response = theirs::FetchResponse::default()
             .with_error_code(self.error)
+            .with_session_id(since(7, version, self.session, 0))
             .with_responses(topics.collect());
         response.encode(&mut body, version).unwrap();
         let mut frame = (body.len() as u32).to_be_bytes().to_vec();

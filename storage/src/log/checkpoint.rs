@@ -146,7 +146,15 @@ impl Log {
         let doubted = view.doubted && view.config.sync_appends;
         let unsaved = |segment: &Arc<Segment>| segment.contents.read().unsaved_index();
         let picture = Picture {
-            manifest: Manifest { replica, generation, start: view.start, sealed, open, doubted },
+            manifest: Manifest {
+                replica,
+                generation,
+                start: view.start,
+                sealed,
+                open,
+                doubted,
+                history: view.history.clone(),
+            },
             indexes: view.segments.iter().filter_map(unsaved).collect(),
             producers: producers.clone(),
             epochs: view.epochs.clone(),

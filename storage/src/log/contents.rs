@@ -48,6 +48,7 @@ impl Contents {
     ) -> Result<Contents, IoError> {
         let mut contents = Contents::empty(known.base, known.born);
         walk_durable(location, known, start_of(known), suspect, |found| contents.note(found, 0))?;
+        contents.extent.rewrites = known.rewrites;
         contents.extent.first_append_ms = known.first_append_ms;
         contents.extent.last_append_ms = known.last_append_ms;
         contents.saved_bytes = None;
@@ -76,6 +77,7 @@ impl Contents {
             extent.first_append_ms = now_ms;
         }
         extent.last_append_ms = now_ms;
+        extent.has_empty_batches |= header.record_count == 0;
         extent.bytes = position + header.batch_bytes as u64;
         extent.end = header.end_offset();
         extent.max_timestamp = extent.max_timestamp.max(header.max_timestamp);
@@ -116,8 +118,10 @@ pub(crate) fn read_index(
     extent: &Extent,
 ) -> Result<Result<Option<Index>, Flaw>, StorageError> {
     let stored = files::load(&*location.disk, &location.segment_file(extent.base, INDEX))?;
-    Ok(stored.and_then(|IndexFile { base, born, segment_bytes, index }| {
-        if (base, born) != (extent.base, extent.born) || segment_bytes < extent.bytes {
+    Ok(stored.and_then(|IndexFile { base, born, rewrites, segment_bytes, index }| {
+        if (base, born, rewrites) != (extent.base, extent.born, extent.rewrites)
+            || segment_bytes < extent.bytes
+        {
             return Err(Flaw::Stale);
         }
         Ok((segment_bytes == extent.bytes).then_some(index))

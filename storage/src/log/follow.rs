@@ -39,7 +39,15 @@ impl Log {
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Result<(), LogError> {
-        let (headers, flaw) = check(bytes, epoch, self.positions().end);
+        let end = self.positions().end;
+        let (headers, flaw) = check(bytes, epoch, end);
+        // The leader has compacted a run away, and this log ends inside it.
+        let straddles = |it: &&Header| it.base_offset < end && end < it.end_offset();
+        if let Some(run) = headers.first().filter(straddles).filter(|it| it.record_count == 0) {
+            let (_, rest_of_run) = Header::filler(end..run.end_offset(), run.leader_epoch);
+            self.append_copies(&rest_of_run, epoch, now_ms)?;
+            return self.append_copies(&bytes[run.batch_bytes..], epoch, now_ms);
+        }
         if let Some(first) = headers.first() {
             self.make_way_for(first, now_ms)?;
             let mut producers = self.writer.lock();

@@ -92,14 +92,15 @@ impl Index {
 pub(crate) struct IndexFile {
     pub(crate) base: Offset,
     pub(crate) born: Generation,
+    pub(crate) rewrites: u32,
     pub(crate) segment_bytes: u64,
     pub(crate) index: Index,
 }
 
 impl IndexFile {
     pub(crate) fn of(extent: &Extent, index: &Index) -> IndexFile {
-        let &Extent { base, born, bytes: segment_bytes, .. } = extent;
-        IndexFile { base, born, segment_bytes, index: index.clone() }
+        let &Extent { base, born, rewrites, bytes: segment_bytes, .. } = extent;
+        IndexFile { base, born, rewrites, segment_bytes, index: index.clone() }
     }
 }
 

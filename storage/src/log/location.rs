@@ -18,6 +18,8 @@ pub(crate) const SEGMENT: &str = "log";
 pub(crate) const INDEX: &str = "idx";
 /// An index that was being written when a checkpoint failed.
 pub(crate) const INDEX_DRAFT: &str = "idx.tmp";
+/// Ends the name of a compacted segment that has not taken its place yet.
+pub(crate) const DRAFT: &str = "new";
 /// Ends the name of a file of bytes that recovery cut from a segment.
 pub(crate) const CUT: &str = "cut";
 

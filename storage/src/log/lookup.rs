@@ -17,7 +17,7 @@ use super::segment::Segment;
 use crate::StorageError;
 
 /// No batch was admitted that decompresses to more.
-const DECOMPRESSED_BYTES_MAX: usize = i32::MAX as usize;
+pub(super) const DECOMPRESSED_BYTES_MAX: usize = i32::MAX as usize;
 
 /// Whether a lookup may wait for the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,11 +80,67 @@ pub enum ReadError {
 struct Place {
     end: Offset,
     bytes: Range<u64>,
+    is_empty: bool,
+}
+
+impl Place {
+    /// A whole span, as if it were one batch.
+    fn of(span: &Span) -> Place {
+        Place { end: span.end(), bytes: span.bytes(), is_empty: false }
+    }
 }
 
 impl Log {
     /// Finds the batches from the one that holds `offset`, within one segment.
     pub fn read(
+        &self,
+        offset: Offset,
+        limits: ReadLimits,
+        patience: Patience,
+    ) -> Result<Slice, ReadError> {
+        match self.read_once(offset, limits, patience) {
+            // Compaction has put another segment in its place.
+            Err(ReadError::Changed) => self.read_once(offset, limits, patience),
+            read => read,
+        }
+    }
+
+    /// As [`Log::read`], but from the first batch that has a record, if there is one before the
+    /// limit. Some clients never get past a reply that holds only empty batches.
+    pub fn read_records(
+        &self,
+        offset: Offset,
+        limits: ReadLimits,
+        patience: Patience,
+    ) -> Result<Slice, ReadError> {
+        let mut next = offset;
+        while next < limits.end {
+            let segment = self.view.read().segments_past(next).first().cloned();
+            let Some(segment) = segment.filter(|_| next >= self.positions().start) else { break };
+            if !segment.contents.read().extent.has_empty_batches {
+                return self.read(next, limits, patience);
+            }
+            let span = with_index(&segment, patience, |index, extent| {
+                index.from(next).first().copied().filter(|_| extent.damage.is_empty())
+            });
+            let found =
+                span.and_then(|span| span.map(|it| places(&segment, &it, patience)).transpose());
+            let places = match found {
+                Ok(Some(places)) => places,
+                Ok(None) | Err(ReadError::Changed) => break,
+                Err(error) => return Err(error),
+            };
+            for place in places {
+                if place.end > next && !place.is_empty && place.end <= limits.end {
+                    return self.read(next, limits, patience);
+                }
+                next = next.max(place.end);
+            }
+        }
+        self.read(offset, limits, patience)
+    }
+
+    fn read_once(
         &self,
         offset: Offset,
         limits: ReadLimits,
@@ -120,7 +176,7 @@ impl Log {
 
         let reach = |from: u64| from.saturating_add(limits.bytes_max as u64);
         let allowed = |end: Offset| end <= stop.min(limit);
-        let whole_span = Place { end: span.end(), bytes: span.bytes() };
+        let whole_span = Place::of(&span);
         let takes_it_whole = offset <= span.base
             && allowed(span.end())
             && span.bytes().end <= reach(span.bytes().start);
@@ -146,7 +202,7 @@ impl Log {
             spans[..count].last().copied()
         })?;
         if let Some(span) = further {
-            last = Place { end: span.end(), bytes: span.bytes() };
+            last = Place::of(&span);
         }
         let more = last.end < limit;
         Ok(Slice { region: Some(Region::new(&segment, from..last.bytes.end)), more })
@@ -268,7 +324,11 @@ fn places(
     let place = |batch: Batch<'_>| {
         let start = position;
         position += batch.header.batch_bytes as u64;
-        Place { end: batch.header.end_offset(), bytes: start..position }
+        Place {
+            end: batch.header.end_offset(),
+            bytes: start..position,
+            is_empty: batch.header.record_count == 0,
+        }
     };
     Ok(checked_batches(segment, span, &bytes)?.into_iter().map(place).collect())
 }
@@ -304,7 +364,7 @@ pub(super) fn checked_batches<'a>(
 }
 
 /// Marks a span whose bytes are not what was indexed.
-fn condemn(segment: &Segment, span: &Span) -> ReadError {
+pub(super) fn condemn(segment: &Segment, span: &Span) -> ReadError {
     if segment.is_void() {
         return ReadError::Changed;
     }

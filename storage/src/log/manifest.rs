@@ -5,6 +5,7 @@ use std::ops::Range;
 use larch_protocol::{LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use super::History;
 use crate::files::Format;
 
 /// Rises when a log is truncated or moved. Whatever speaks of an older one counts for nothing.
@@ -88,6 +89,10 @@ pub struct Extent {
     /// The generation in which its file was made. With `base`, this tells it from a segment that
     /// had the same name before a truncation.
     pub born: Generation,
+    /// How often compaction has put a new file under its name.
+    pub rewrites: u32,
+    /// Whether any of its batches has no record.
+    pub has_empty_batches: bool,
     /// Its length.
     pub bytes: u64,
     /// The offset after its last.
@@ -107,6 +112,8 @@ impl Extent {
         Extent {
             base,
             born,
+            rewrites: 0,
+            has_empty_batches: false,
             bytes: 0,
             end: base,
             max_timestamp: larch_protocol::batch::NO_TIMESTAMP,
@@ -147,6 +154,8 @@ pub struct Manifest {
     pub open: Extent,
     /// Whether recovery has cut a tail, and the controller has yet to hear of it.
     pub doubted: bool,
+    /// How far it has been compacted.
+    pub history: History,
 }
 
 impl Manifest {

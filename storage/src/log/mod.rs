@@ -10,6 +10,7 @@
 mod append;
 mod cache;
 mod checkpoint;
+mod compact;
 mod contents;
 mod copy;
 mod epochs;
@@ -40,6 +41,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cache::CacheLimits;
 pub(crate) use cache::Caches;
+pub use compact::{Compaction, CompactionConfig, CompactionError, History};
 pub use copy::{Copier, Piece, Progress};
 pub use epochs::EpochCache;
 pub use follow::CopyError;
@@ -70,6 +72,8 @@ pub struct LogConfig {
     pub retention_ms: Option<i64>,
     /// Whether every append is followed by a sync.
     pub sync_appends: bool,
+    /// `Some` if only the last record of each key is kept.
+    pub compaction: Option<CompactionConfig>,
 }
 
 impl Default for LogConfig {
@@ -80,6 +84,7 @@ impl Default for LogConfig {
             retention_bytes: None,
             retention_ms: None,
             sync_appends: true,
+            compaction: None,
         }
     }
 }
@@ -169,6 +174,8 @@ struct View {
     doubted: bool,
     /// Whether it takes a leader's batches rather than producers'.
     following: bool,
+    history: History,
+    compacted_everywhere: Offset,
 }
 
 impl View {

@@ -115,6 +115,12 @@ impl Producers {
         self.known.values().any(|producer| producer.end() > offset)
     }
 
+    /// The first offsets of the batches that it remembers, up to `end`.
+    pub(crate) fn batches_before(&self, end: Offset) -> impl Iterator<Item = Offset> {
+        let all = self.known.values().flat_map(|producer| &producer.recent);
+        all.map(|sent| sent.stored.base).filter(move |&base| base < end)
+    }
+
     /// Forgets the batches past `end`, and the producers that then have none. A batch that its
     /// client could still send again is among the last five, so no retry is stored twice.
     pub(crate) fn undo_past(&mut self, end: Offset) {

@@ -13,6 +13,7 @@ use larch_protocol::batch::Header;
 use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::Keeper;
+use super::compact::{History, settle_drafts};
 use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
 use super::location::{INDEX, Location, SEGMENT, is_segment};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
@@ -51,8 +52,15 @@ impl Log {
         let (start, generation) = (Offset(0), Generation::first(now_ms));
         let segment = Segment::create(&location, start, generation)?;
         let open = segment.extent();
-        let manifest =
-            Manifest { replica, generation, start, sealed: Vec::new(), open, doubted: false };
+        let manifest = Manifest {
+            replica,
+            generation,
+            start,
+            sealed: Vec::new(),
+            open,
+            doubted: false,
+            history: History::default(),
+        };
         let mut slots = Slots::new(Manifest::NAME);
         slots.store_both(&*location.disk, location.folder(), &manifest)?;
         let derived = Derived::none(generation);
@@ -77,6 +85,7 @@ impl Log {
         let (mut slots, mut manifest) = open_manifest(&location)?;
         let mut derived = Derived::load(&location, &manifest, None)?;
         let saved_epochs = derived.epochs.state.clone();
+        settle_drafts(&location, &manifest)?;
         let listing = trim::list(&location)?;
         trim::sweep(&location, &listing, &manifest)?;
 
@@ -140,6 +149,7 @@ impl Log {
         config: LogConfig,
     ) -> Log {
         let Manifest { generation, start, doubted, .. } = keeper.manifest;
+        let history = keeper.manifest.history.clone();
         let mut epochs = derived.epochs.state;
         epochs.trim(start);
         keeper.epochs.trim(start);
@@ -162,6 +172,8 @@ impl Log {
                 committed: start,
                 doubted,
                 following: false,
+                history,
+                compacted_everywhere: Offset(0),
             }),
             frozen: false.into(),
             failure: OnceLock::new(),

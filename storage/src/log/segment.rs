@@ -27,6 +27,8 @@ pub(crate) struct Segment {
     /// Held while the index is read or rebuilt, so that it happens once.
     pub(super) loading: Mutex<()>,
     descriptor: Mutex<Option<Arc<dyn File>>>,
+    /// Serves reads while its path names another file, or none.
+    pinned: Mutex<Option<Arc<dyn File>>>,
     descriptor_used: AtomicBool,
     dirty: AtomicBool,
     /// Of two syncs at once, only one would hear of a failure.
@@ -44,6 +46,7 @@ impl Segment {
             index_used: false.into(),
             loading: Mutex::default(),
             descriptor: Mutex::default(),
+            pinned: Mutex::default(),
             descriptor_used: false.into(),
             dirty: false.into(),
             syncing: Mutex::default(),
@@ -82,11 +85,19 @@ impl Segment {
     /// The descriptor, if the file is open. Never waits for the disk.
     pub(crate) fn open_now(&self) -> Option<Arc<dyn File>> {
         self.descriptor_used.store(true, SeqCst);
-        self.descriptor.lock().clone()
+        let cached = self.descriptor.lock().clone();
+        cached.or_else(|| self.pinned.lock().clone())
+    }
+
+    /// Keeps a descriptor outside the cache, retired or not, or lets it go.
+    pub(super) fn pin(&self, file: Option<Arc<dyn File>>) {
+        let _closed_outside_the_lock = std::mem::replace(&mut *self.pinned.lock(), file);
     }
 
     pub(crate) fn open(self: &Arc<Self>) -> Result<Arc<dyn File>, IoError> {
-        self.open_now().map_or_else(|| self.open_as(Open::Write, Op::Open), Ok)
+        let opened = self.open_now().map_or_else(|| self.open_as(Open::Write, Op::Open), Ok);
+        // Compaction may have replaced it meanwhile.
+        opened.or_else(|error| self.pinned.lock().clone().ok_or(error))
     }
 
     fn open_as(self: &Arc<Self>, mode: Open, op: Op) -> Result<Arc<dyn File>, IoError> {

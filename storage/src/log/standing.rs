@@ -87,6 +87,7 @@ impl Log {
 
     /// Carries on from the frozen log that this one is a whole copy of.
     pub fn take_over_from(&self, source: &Log) {
+        let compacted_everywhere = source.compacted_everywhere();
         let (committed, doubted, following) = {
             let source = source.view.read();
             (source.committed, source.doubted, source.following)
@@ -94,5 +95,6 @@ impl Log {
         let mut view = self.view.write();
         (view.committed, view.doubted) = (committed.min(view.end.offset), doubted);
         view.following = following;
+        view.compacted_everywhere = compacted_everywhere;
     }
 }

@@ -103,7 +103,7 @@ impl Log {
 }
 
 /// A segment is as old as its newest record, or as its last append if no record has a timestamp.
-fn newest_ms(extent: &Extent) -> i64 {
+pub(super) fn newest_ms(extent: &Extent) -> i64 {
     if extent.max_timestamp >= 0 { extent.max_timestamp } else { extent.last_append_ms }
 }
 

@@ -17,7 +17,7 @@ use super::scan::{Cursor, Found};
 use super::segment::Segment;
 use super::tail::cut_file;
 use super::trim::{list, remove, sweep};
-use super::{EpochCache, Log, LogError};
+use super::{EpochCache, History, Log, LogError};
 use crate::StorageError;
 use crate::files::sync_folder;
 
@@ -49,6 +49,7 @@ impl Log {
         let (mut picture, dropped) = self.picture(&Producers::default());
         (picture.indexes, picture.epochs, picture.manifest.start) =
             (Vec::new(), EpochCache::default(), offset);
+        picture.manifest.history = History::default();
         let plan = Cut { picture, kept: Vec::new(), dropped, end: offset };
         self.carry_out(plan, &mut keeper, &mut producers).map_err(|cause| self.fail(cause))?;
         keeper.saved_ms = now_ms;
@@ -106,6 +107,7 @@ impl Log {
             open: Extent::empty(end, generation),
             ..picture.manifest
         };
+        picture.manifest.history.truncate(end);
         picture.save(location, &mut keeper.slots)?;
 
         // Last first, so that a crash leaves a log without gaps.
@@ -132,6 +134,8 @@ impl Log {
             let mut view = self.view.write();
             (view.end, view.durable) = (picture.manifest.mark(), picture.manifest.mark());
             (view.start, view.epochs) = (picture.manifest.start, picture.epochs.clone());
+            view.history = picture.manifest.history.clone();
+            view.compacted_everywhere = view.compacted_everywhere.min(end);
             (view.segments, view.committed) = (kept.clone(), view.committed.min(end));
             location.must_roll.store(false, std::sync::atomic::Ordering::SeqCst);
         }

@@ -1,5 +1,6 @@
 //! Logs and log directories, through their public interface.
 
+mod compaction;
 mod crashes;
 mod damage;
 mod directory;

@@ -60,7 +60,14 @@ fn configs() -> impl Strategy<Value = LogConfig> {
     let retention = (prop::option::of(0..300_000u64), prop::option::of(0..1_500i64));
     (segment_bytes, segment_ms, retention).prop_map(|(segment_bytes, segment_ms, retention)| {
         let (retention_bytes, retention_ms) = retention;
-        LogConfig { segment_bytes, segment_ms, retention_bytes, retention_ms, sync_appends: true }
+        LogConfig {
+            segment_bytes,
+            segment_ms,
+            retention_bytes,
+            retention_ms,
+            compaction: None,
+            sync_appends: true,
+        }
     })
 }
 

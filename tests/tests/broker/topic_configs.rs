@@ -192,8 +192,7 @@ fn what_larch_does_not_do_is_refused_and_not_ignored() {
     let larch = Larch::start();
     let mut connection = larch.connect();
     for config in [
-        ("cleanup.policy", "compact"),
-        ("cleanup.policy", "compact,delete"),
+        ("cleanup.policy", ""),
         ("unclean.leader.election.enable", "true"),
         ("larch.durability", "hope"),
     ] {

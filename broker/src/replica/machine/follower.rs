@@ -33,8 +33,8 @@ impl Follower {
         self.told.take_if(|_| source == self.source);
     }
 
-    pub fn hear(&mut self, step: &Step<'_>, answer: Answer, records: Bytes) -> Option<Job> {
-        let Answer { leader_epoch: epoch, serial, start, committed, verdict, rest_ms } = answer;
+    pub fn hear(&mut self, step: &mut Step<'_>, answer: Answer, records: Bytes) -> Option<Job> {
+        let Answer { leader_epoch: epoch, serial, start, committed, verdict, rest_ms, .. } = answer;
         self.told.filter(|told| (told.leader_epoch, told.serial) == (epoch, serial))?;
         if verdict != Verdict::News {
             self.told = None;
@@ -47,7 +47,8 @@ impl Follower {
                 Some(Job::Truncate(divergence::cut_point(step.log, epoch, end)))
             }
             Verdict::News | Verdict::Records => {
-                step.log.commit(committed);
+                step.effects.extend(step.log.commit(committed).then_some(Effect::Wake));
+                step.log.note_compacted_everywhere(answer.compacted_everywhere);
                 self.trim_to = start;
                 let any = verdict == Verdict::Records && !records.is_empty();
                 any.then_some(Job::Append { records, epoch, committed })
@@ -75,6 +76,7 @@ impl Follower {
             stored_end: standing.stored_end,
             end: standing.end,
             last_epoch: standing.last_epoch,
+            compacted_end: step.log.compacted_end(),
             has_room: !of.own().full,
             joining_at: (!of.own().is_trusted()).then_some(of.partition_epoch),
         };

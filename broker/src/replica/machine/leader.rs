@@ -72,7 +72,6 @@ impl Leader {
             // Its position may have come before this broker's metadata could place it.
             step.effects.push(Effect::Feed(broker.node));
         }
-        step.effects.push(Effect::Wake);
     }
 
     /// Returns whether the position is news.
@@ -114,7 +113,10 @@ impl Leader {
         let follower = self.followers.get_mut(&to)?;
         let at = follower.open_fetch().filter(|it| it.serial == serial)?;
         let own @ Standing { start, committed, .. } = log.standing();
+        let compacted_everywhere = log.compacted_everywhere();
+        let news = Some((start, committed, compacted_everywhere));
         let answer = |verdict| Answer {
+            compacted_everywhere,
             leader_epoch: self.epoch,
             serial,
             start,
@@ -131,14 +133,14 @@ impl Leader {
             if !room {
                 return Some(Offer::Blocked);
             }
-            (follower.fetch, follower.told) = (Fetch::Served(at), Some((start, committed)));
+            (follower.fetch, follower.told) = (Fetch::Served(at), news);
             return Some(Offer::Records {
                 answer: answer(Verdict::Records),
                 from: at.end,
                 throttled,
             });
         }
-        let is_news = follower.told.replace((start, committed)) != Some((start, committed));
+        let is_news = std::mem::replace(&mut follower.told, news) != news;
         is_news.then(|| Offer::Answer(answer(Verdict::News)))
     }
 
@@ -181,10 +183,11 @@ impl Leader {
                 since: now,
             });
         }
+        let compacted = self.followers.values().map(Progress::compacted_end);
+        step.log.note_compacted_everywhere(compacted.fold(step.log.compacted_end(), Offset::min));
+        let news = Some((own.start, committed, step.log.compacted_everywhere()));
         for (&node, follower) in &self.followers {
-            let is_owed = |at: Position| {
-                (at.has_room && at.end < own.end) || follower.told != Some((own.start, committed))
-            };
+            let is_owed = |at: Position| (at.has_room && at.end < own.end) || follower.told != news;
             step.effects
                 .extend(follower.open_fetch().is_some_and(is_owed).then_some(Effect::Feed(node)));
         }

@@ -21,6 +21,8 @@ pub struct Position {
     pub end: Offset,
     /// The leader epoch of its last record, if it holds any.
     pub last_epoch: Option<LeaderEpoch>,
+    /// How far it has been compacted.
+    pub compacted_end: Offset,
     /// Whether it wants records. A follower in a full directory only keeps up with trims.
     pub has_room: bool,
     /// From a follower that wants to join the in-sync set, the partition epoch that it knows. So a
@@ -39,6 +41,8 @@ pub struct Answer {
     pub start: Offset,
     /// Its high watermark.
     pub committed: Offset,
+    /// How far every replica has compacted, so that tombstones may go.
+    pub compacted_everywhere: Offset,
     /// What the follower is to do.
     pub verdict: Verdict,
     /// How long it is to wait before its next fetch.

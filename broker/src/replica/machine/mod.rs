@@ -178,6 +178,14 @@ impl Machine {
         Some((leader.epoch, self.reign.as_ref()?))
     }
 
+    /// The epoch whose leader it follows.
+    pub fn following(&self) -> Option<LeaderEpoch> {
+        match (&self.role, self.duty) {
+            (Role::Follower(_), Duty::Follow(epoch, _)) => Some(epoch),
+            _ => None,
+        }
+    }
+
     /// Whether it leads by the metadata, and has given up waiting for the controller.
     pub fn is_stranded(&self) -> bool {
         matches!(self.role, Role::Leader(_)) && self.reign.is_none()
@@ -233,6 +241,7 @@ impl Machine {
                     leader.regroup(step, assignment);
                 }
                 self.assignment = assignment;
+                step.effects.push(Effect::Wake);
             }
             (Input::Opened(assignment), _) => {
                 self.take_up(step, Duty::Wait(None));
@@ -358,6 +367,8 @@ impl Machine {
         self.retry_after = RETRY_AFTER;
         match (job, &self.assignment) {
             (Job::Follow, _) => self.following = true,
+            // It has moved the high watermark, which consumers of a follower wait for.
+            (Job::Append { .. }, _) => step.effects.push(Effect::Wake),
             (Job::Lead(epoch), Some(assignment)) if self.duty == Duty::Lead(epoch) => {
                 self.role = Role::Leader(Leader::new(step, assignment, self.timing));
                 step.effects.push(Effect::Wake);

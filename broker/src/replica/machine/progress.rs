@@ -24,8 +24,8 @@ pub(super) struct Progress {
     pub fetch: Fetch,
     /// How much of the leader's log it is known to have stored.
     pub stored_end: Option<Offset>,
-    /// The start and the high watermark that it was last sent.
-    pub told: Option<(Offset, Offset)>,
+    /// What it was last sent: the start, the high watermark, and how far all have compacted.
+    pub told: Option<(Offset, Offset, Offset)>,
     /// Since when it has been behind, and where the leader's log ended then.
     behind: Option<(Instant, Offset)>,
     /// Until when the watermark waits for it, though it is not in sync.
@@ -53,6 +53,11 @@ impl Progress {
         }
     }
 
+    /// How much of the leader's log it is known to have compacted.
+    pub fn compacted_end(&self) -> Offset {
+        self.position().map(|at| at.compacted_end).min(self.stored_end).unwrap_or_default()
+    }
+
     pub fn open_fetch(&self) -> Option<Position> {
         if let Fetch::Open(at) = self.fetch { Some(at) } else { None }
     }
@@ -69,7 +74,7 @@ impl Progress {
             last => {
                 // Only the records that it went on from show that it has heard the rest.
                 let heard = matches!(last, Fetch::Served(last) if last.end < at.end);
-                self.told = self.told.filter(|&(start, _)| heard && at.start >= start);
+                self.told = self.told.filter(|&(start, ..)| heard && at.start >= start);
                 Fetch::Open(at)
             }
         };

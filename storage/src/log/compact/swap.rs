@@ -1,0 +1,162 @@
+//! Putting a draft in the place of its sources.
+//!
+//! Invariant: the manifest is the one commit point. A draft that it names is renamed, here or by
+//! recovery, and any other is removed. Whoever still reads a source reads it through a descriptor,
+//! never through the path that the draft takes over.
+
+use std::sync::Arc;
+
+use larch_protocol::Offset;
+
+use super::CompactionError;
+use super::draft::{self, Draft};
+use crate::files::{self, sync_folder};
+use crate::log::location::{DRAFT, INDEX, Location, SEGMENT, parse_segment_file};
+use crate::log::manifest::{Generation, Manifest};
+use crate::log::segment::Segment;
+use crate::log::trim::{list, remove, sweep};
+use crate::log::{Log, LogError, ReadError};
+use crate::{IoError, Op};
+
+/// Finishes the swap that the manifest names, if a crash cut it short, and removes other drafts.
+pub(in crate::log) fn settle_drafts(
+    location: &Location,
+    manifest: &Manifest,
+) -> Result<(), IoError> {
+    for entry in list(location)? {
+        let draft = parse_segment_file(&entry.name).filter(|(_, it)| it.ends_with(DRAFT));
+        let Some((base, extension)) = draft else { continue };
+        if manifest.sealed.iter().any(|it| it.base == base && draft::extension(it) == extension) {
+            let (from, to) = (location.file(&entry.name), location.segment_file(base, SEGMENT));
+            location.disk.rename(&from, &to).map_err(Op::Rename.on(&from))?;
+        } else {
+            remove(location, &entry.name)?;
+        }
+    }
+    Ok(())
+}
+
+impl Log {
+    /// A truncation may have taken records that a pass counts on to replace others.
+    pub(super) fn check_unchanged_since(
+        &self,
+        generation: Generation,
+    ) -> Result<(), CompactionError> {
+        self.check_thawed()?;
+        match self.view.read().end.generation == generation {
+            true => Ok(()),
+            false => Err(ReadError::Changed.into()),
+        }
+    }
+
+    /// A draft's failure leaves the log as it is.
+    pub(super) fn draft_failed(&self, cause: IoError) -> LogError {
+        if self.location.is_retired() { LogError::Closed } else { cause.into() }
+    }
+
+    pub(super) fn begin_draft(
+        &self,
+        generation: Generation,
+        sources: &[Arc<Segment>],
+    ) -> Result<Draft, CompactionError> {
+        let (keeper, location) = (self.keeper.lock(), &self.location);
+        self.check_unchanged_since(generation)?;
+        let space = || {
+            settle_drafts(location, &keeper.manifest)?;
+            location.disk.space(location.folder()).map_err(Op::Stat.on(location.folder()))
+        };
+        // It may use the reserve, but must not be what fills the volume.
+        let bytes: u64 = sources.iter().map(|source| source.bytes()).sum();
+        if space().map_err(|cause| self.draft_failed(cause))?.free_bytes <= bytes {
+            return Err(CompactionError::NoRoom);
+        }
+        Ok(Draft::create(location, &sources[0].extent()).map_err(|it| self.draft_failed(it))?)
+    }
+
+    /// Recovery sees to those of a log that has failed or closed.
+    pub(super) fn discard_drafts(&self) -> Result<(), LogError> {
+        let keeper = self.keeper.lock();
+        self.check_open()?;
+        settle_drafts(&self.location, &keeper.manifest).map_err(|cause| self.draft_failed(cause))
+    }
+
+    pub(super) fn swap_in(
+        &self,
+        generation: Generation,
+        draft: Draft,
+        sources: &[Arc<Segment>],
+    ) -> Result<(), CompactionError> {
+        let (location, path) = (&self.location, draft.path.clone());
+        let (disk, folder) = (&*location.disk, location.folder());
+        let (file, mut contents) = draft.finish().map_err(|cause| self.draft_failed(cause))?;
+        let (first, last) = (sources[0].extent(), sources[sources.len() - 1].extent());
+        assert_eq!(contents.extent.end, last.end, "a draft stands for all of its sources");
+        contents.extent.first_append_ms = first.first_append_ms;
+        contents.extent.last_append_ms = last.last_append_ms;
+
+        let mut keeper = self.keeper.lock();
+        self.check_unchanged_since(generation)?;
+        // Only a trim can have taken any of them, and that takes the first one first.
+        if sources[0].is_retired() {
+            return Err(ReadError::Changed.into());
+        }
+        sync_folder(disk, folder).map_err(|cause| self.draft_failed(cause))?;
+        let descriptors: Result<Vec<_>, _> = sources.iter().map(Segment::open).collect();
+        let descriptors = descriptors.map_err(|cause| match cause.is_not_found() {
+            true => CompactionError::from(ReadError::Changed),
+            false => self.draft_failed(cause).into(),
+        })?;
+
+        let mut manifest = keeper.manifest.clone();
+        let at = manifest.sealed.partition_point(|extent| extent.base < first.base);
+        manifest.sealed.splice(at..at + sources.len(), [contents.extent.clone()]);
+        // Either copy may name the draft by now, and only recovery can tell.
+        keeper.slots.store_both(disk, folder, &manifest).map_err(|cause| self.fail(cause))?;
+        keeper.manifest = manifest;
+
+        let index = contents.unsaved_index().expect("a draft's index is in memory");
+        let segment = Segment::new(location, contents);
+        segment.pin(Some(file.into()));
+        for (source, descriptor) in sources.iter().zip(descriptors) {
+            source.pin(Some(descriptor));
+        }
+        {
+            let mut view = self.view.write();
+            let at = view.segments.partition_point(|known| known.base < first.base);
+            view.segments.splice(at..at + sources.len(), [segment.clone()]);
+        }
+        sources.iter().for_each(|source| source.retire());
+
+        let tidy = || {
+            disk.rename(&path, &segment.path()).map_err(Op::Rename.on(&path))?;
+            sync_folder(disk, folder)?;
+            sweep(location, &list(location)?, &keeper.manifest)?;
+            files::put(disk, &location.segment_file(first.base, INDEX), &index)
+        };
+        tidy().map_err(|cause| self.fail(cause))?;
+        segment.pin(None);
+        segment.contents.write().saved_bytes = Some(index.segment_bytes);
+        segment.offer_index();
+        Ok(())
+    }
+
+    pub(super) fn note_pass(
+        &self,
+        generation: Generation,
+        end: Offset,
+        oldest_tombstone: Option<Offset>,
+        now_ms: i64,
+    ) -> Result<(), CompactionError> {
+        let (mut keeper, location) = (self.keeper.lock(), &self.location);
+        self.check_unchanged_since(generation)?;
+        let mut manifest = keeper.manifest.clone();
+        manifest.history.note(end, oldest_tombstone, now_ms);
+        let stored = keeper.slots.store_both(&*location.disk, location.folder(), &manifest);
+        stored.map_err(|cause| self.stumble(cause))?;
+        self.view.write().history = manifest.history.clone();
+        keeper.manifest = manifest;
+        drop(keeper);
+        self.notify();
+        Ok(())
+    }
+}
