@@ -22,7 +22,7 @@ use crate::report::{Sample, Samples};
 use crate::stats::percentile;
 use crate::topic::Topic;
 
-/// The brokers are idle once they use under a tenth of a core between them over this long.
+/// The brokers are idle once they use under a tenth of a core for each pair over this long.
 const IDLE_WINDOW: Duration = Duration::from_millis(100);
 
 /// A group of rows that can be measured alone.
@@ -181,17 +181,23 @@ impl Arena {
     /// Lets writeback, compilation and garbage collection from earlier work finish.
     fn settle(&self) -> Result<()> {
         nix::unistd::sync();
-        let used = || -> Result<Duration> {
-            Ok(total(&self.larch, cpu_time)? + total(&self.kafka, cpu_time)?)
-        };
+        let used =
+            || -> Result<_> { Ok((total(&self.larch, cpu_time)?, total(&self.kafka, cpu_time)?)) };
         let began = Instant::now();
         loop {
             let before = used()?;
             sleep(IDLE_WINDOW);
-            if used()? - before < IDLE_WINDOW / 10 {
+            let after = used()?;
+            let (larch, kafka) = (after.0 - before.0, after.1 - before.1);
+            // An idle cluster still sends heartbeats and fetches.
+            if larch + kafka < IDLE_WINDOW / 10 * self.larch.nodes() as u32 {
                 return Ok(());
             }
-            ensure!(began.elapsed() < PATIENCE, "a broker is busy {PATIENCE:?} after its load");
+            ensure!(
+                began.elapsed() < PATIENCE,
+                "the brokers are busy {PATIENCE:?} after their load: \
+                 in {IDLE_WINDOW:?}, Larch used {larch:.1?} of CPU and Kafka {kafka:.1?}"
+            );
         }
     }
 
