@@ -31,7 +31,10 @@ fn a_cluster_forms_in_any_order_once_every_voter_is_up() {
         let status = json(&waiting.wait().success());
         let node = |id| {
             let address = cluster[id].peer_address();
-            json!({"id": id, "address": address, "voter": true, "fenced": false, "caught_up": true})
+            json!({
+                "id": id, "address": address, "voter": true, "fenced": false, "caught_up": true,
+                "metadata_full": false, "draining": false, "replicas": 0, "leads": 0,
+            })
         };
         assert_eq!(status["nodes"], json!([node(1), node(2), node(3)]));
         assert_eq!((&status["healthy"], &status["problems"]), (&json!(true), &json!([])));
