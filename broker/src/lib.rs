@@ -12,6 +12,7 @@ mod metrics;
 mod moves;
 mod net;
 pub mod node;
+mod pace;
 mod replica;
 mod replication;
 pub mod tools;

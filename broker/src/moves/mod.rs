@@ -10,7 +10,6 @@ mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use larch_controller::{BeginMove, CancelMove, Image, Move, MoveId, Rejection};
 use larch_protocol::{DirId, ErrorCode, PartitionId};
@@ -19,18 +18,17 @@ use larch_storage::log::Progress;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 
 use crate::broker::Broker;
 use crate::dirs::DirStatus;
+use crate::pace::Pace;
 
 /// More would only share the same disks and the same throttle, and each holds a buffer.
 const AT_ONCE: usize = 4;
 
 pub struct Moves {
-    bytes_per_second: u64,
-    /// When the bytes that have been copied so far are paid for.
-    paid_until: Mutex<Instant>,
+    /// Shared with the filling of new replicas.
+    pub pace: Pace,
     turns: Semaphore,
     progress: Mutex<HashMap<(PartitionId, MoveId), Progress>>,
     /// Why each partition's last move was given up.
@@ -39,11 +37,9 @@ pub struct Moves {
 
 impl Moves {
     pub fn new(bytes_per_second: u64) -> Moves {
-        let (paid_until, turns) = (Instant::now().into(), Semaphore::new(AT_ONCE));
         Moves {
-            bytes_per_second,
-            paid_until,
-            turns,
+            pace: Pace::new(bytes_per_second),
+            turns: Semaphore::new(AT_ONCE),
             progress: Mutex::default(),
             failures: Mutex::default(),
         }
@@ -63,23 +59,6 @@ impl Moves {
         let mut failures = self.failures.lock();
         failures.retain(|&known, _| image.partition(known).is_some());
         failures.insert(id, why);
-    }
-
-    /// Books `bytes` against the broker's rate, and returns when the next may be copied.
-    fn book(&self, bytes: usize) -> Instant {
-        self.book_within(bytes, None)
-    }
-
-    /// As [`Moves::book`], at `limit` bytes a second if that is lower.
-    pub fn book_within(&self, bytes: usize, limit: Option<u64>) -> Instant {
-        let rate =
-            limit.map_or(self.bytes_per_second, |limit| limit.clamp(1, self.bytes_per_second));
-        let mut paid_until = self.paid_until.lock();
-        let cost = Duration::from_secs_f64(bytes as f64 / rate as f64);
-        // A little credit keeps the time spent on the disks from slowing the copy as well.
-        let earliest = Instant::now().checked_sub(Duration::from_millis(50));
-        *paid_until = (*paid_until).max(earliest.unwrap_or(*paid_until)) + cost;
-        *paid_until
     }
 }
 

@@ -187,7 +187,7 @@ impl Mover<'_> {
         loop {
             let bytes;
             (copy, bytes) = self.step(copy, source, target).await?;
-            tokio::time::sleep_until(self.broker.moves.book(bytes.unwrap_or(0))).await;
+            tokio::time::sleep_until(self.broker.moves.pace.book(bytes.unwrap_or(0))).await;
             let progress = copy.reader.progress();
             let left = progress.total_bytes.saturating_sub(progress.copied_bytes);
             if bytes.is_none() || left <= PAUSE_WITHIN_BYTES {
@@ -220,7 +220,7 @@ impl Mover<'_> {
             let bytes;
             (copy, bytes) = self.step(copy, source, target).await?;
             // Appends are waiting, so whichever move comes next waits for these bytes.
-            self.broker.moves.book(bytes.unwrap_or(0));
+            self.broker.moves.pace.book(bytes.unwrap_or(0));
         }
         Ok(())
     }

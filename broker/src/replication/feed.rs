@@ -237,7 +237,7 @@ impl Feed {
             Some(bytes) => {
                 self.ledger.lock().charge(id, position.serial, window, bytes);
                 if throttled {
-                    answer.rest_ms = throttle::pay(broker, bytes, |limits| limits.leader);
+                    answer.rest_ms = throttle::send(broker, image, follower.node, bytes);
                 }
             }
             None => answer.rest_ms = UNREADABLE_REST_MS,

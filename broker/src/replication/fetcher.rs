@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use larch_protocol::PartitionId;
+use larch_protocol::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Notify;
@@ -138,7 +138,7 @@ async fn follow(
     tokio::select! {
         // First, so that a refusal is read before a write fails because of it.
         biased;
-        Err(cause) = receive(broker, BufReader::new(from), heard) => Err(cause),
+        Err(cause) = receive(broker, source.node, BufReader::new(from), heard) => Err(cause),
         ended = send(broker, source, to) => ended,
     }
 }
@@ -167,10 +167,11 @@ async fn send(broker: &Broker, source: Source, mut to: impl AsyncWrite + Unpin) 
 
 async fn receive(
     broker: &Broker,
+    leader: NodeId,
     mut from: impl AsyncRead + Unpin,
     heard: &mut bool,
 ) -> io::Result<Infallible> {
-    let patience = broker.replicas.hub.silence_max();
+    let (patience, mut held) = (broker.replicas.hub.silence_max(), JoinSet::new());
     loop {
         let answers = match wire::read(&mut from, patience).await? {
             Reply::Answers(answers) => answers,
@@ -186,10 +187,16 @@ async fn receive(
             let records = read_records(&mut from, length as usize, patience).await?;
             let Some(replica) = broker.replicas.get(id) else { continue };
             if length > 0 && replica.seat.ask(|machine, _| machine.is_filling()) {
-                let rest_ms = throttle::pay(broker, records.len(), |limits| limits.follower);
-                answer.rest_ms = answer.rest_ms.max(rest_ms);
+                let leaders_ms = std::mem::take(&mut answer.rest_ms);
+                let paid = throttle::receive(broker, leader, records.len(), leaders_ms);
+                while held.try_join_next().is_some() {}
+                held.spawn(async move {
+                    paid.await;
+                    replica.seat.handle(Input::Answer(answer, records));
+                });
+            } else {
+                replica.seat.handle(Input::Answer(answer, records));
             }
-            replica.seat.handle(Input::Answer(answer, records));
         }
     }
 }

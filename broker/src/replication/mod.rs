@@ -37,6 +37,7 @@ pub struct Hub {
     pub updates: updates::Updates,
     /// Sent after each round of changes to what this broker holds and leads.
     pub progress: watch::Sender<()>,
+    debts: throttle::Debts,
     restless: Mutex<Vec<Weak<Seat>>>,
     any_restless: Notify,
     machines: AtomicU64,
@@ -50,6 +51,7 @@ impl Hub {
             feeds: Default::default(),
             updates: Default::default(),
             progress: Default::default(),
+            debts: Default::default(),
             restless: Mutex::default(),
             any_restless: Notify::new(),
             machines: 0.into(),
