@@ -18,8 +18,8 @@ use crate::config::split_address;
 use crate::metadata::{Metadata, Newest, check_name};
 use crate::retry::retry;
 use crate::{
-    Admin, ClientConfig, Connection, Consumer, ConsumerConfig, Error, Producer, ProducerConfig,
-    Result, Topic,
+    Admin, ClientConfig, Connection, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer,
+    Producer, ProducerConfig, Result, Topic,
 };
 
 /// How long one broker has a look-up to itself before the next is asked as well.
@@ -66,7 +66,12 @@ impl Client {
         Consumer::new(self.clone(), config)
     }
 
-    /// The calls that manage topics, log directories and voters, and describe the cluster.
+    /// Starts a member of a group, which begins to join at once. Its topics must exist.
+    pub async fn group_consumer(&self, config: GroupConfig) -> Result<GroupConsumer> {
+        GroupConsumer::start(self, config).await
+    }
+
+    /// The calls that manage topics, groups, log directories and voters, and describe the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.clone())
     }
@@ -143,12 +148,21 @@ impl Client {
         &self,
         request: &R,
     ) -> Result<(String, R::Response)> {
+        self.ask_any_up_to(request, i16::MAX).await
+    }
+
+    /// As [`Client::ask_any`], at no version above `newest`.
+    pub(crate) async fn ask_any_up_to<R: RequestResponsePair + Sync>(
+        &self,
+        request: &R,
+        newest: i16,
+    ) -> Result<(String, R::Response)> {
         let mut candidates = self.candidates().into_iter();
         let mut asked = FuturesUnordered::new();
         let mut failure: Option<Error> = None;
         loop {
             asked.extend(candidates.next().map(|address| async move {
-                let reply = self.shared(&address).await?.send(request);
+                let reply = self.shared(&address).await?.send_up_to(request, newest);
                 Ok::<_, Error>((address, reply.await?))
             }));
             match timeout(HEAD_START, asked.next()).await {

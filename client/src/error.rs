@@ -96,6 +96,18 @@ pub enum Error {
          so read on from offset {at} (-p {partition} -o {at})"
     )]
     Truncated { topic: String, partition: PartitionIndex, position: Offset, at: Offset },
+    /// The group does not exist.
+    #[error("{address} has no group {group:?}; check the name with `larch-admin group list`")]
+    NoSuchGroup { address: String, group: String },
+    /// Only a group without members can be moved or deleted.
+    #[error("group {group:?} has members; stop them first, or wait for their sessions to end")]
+    GroupInUse { group: String },
+    /// A commit came after the group had taken the member's partitions back.
+    #[error(
+        "group {group:?} took this member's partitions back before its commit; \
+         the records since the last commit will be read again"
+    )]
+    PartitionsLost { group: String },
     /// The records at `offset` cannot be read.
     #[error(
         "{address} cannot give {topic}:{partition} at offset {offset}: {cause}; \
@@ -189,6 +201,10 @@ fn advice(code: ErrorCode) -> &'static str {
             "; bring the missing brokers back, or lower min.insync.replicas"
         }
         ErrorCode::KAFKA_STORAGE_ERROR => "; check the broker's disks",
+        ErrorCode::INCONSISTENT_GROUP_PROTOCOL => {
+            "; this client needs the other members to offer the range assignor"
+        }
+        ErrorCode::INVALID_SESSION_TIMEOUT => "; choose one within the broker's limits",
         ErrorCode::UNKNOWN_SERVER_ERROR => "; see the broker's log",
         _ => "",
     }

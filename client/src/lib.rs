@@ -1,7 +1,8 @@
 //! An async client for Larch and Apache Kafka, on tokio.
 //!
-//! A [`Client`] finds the cluster and makes a [`Producer`], a [`Consumer`] or an [`Admin`], each
-//! of which follows leaders, reconnects and retries. A [`Connection`] sends single requests.
+//! A [`Client`] finds the cluster and makes a [`Producer`], a [`Consumer`], a [`GroupConsumer`] or
+//! an [`Admin`], each of which follows leaders, reconnects and retries. A [`Connection`] sends
+//! single requests.
 //!
 //! ```no_run
 //! use larch_client::{Client, ClientConfig, ConsumerConfig, ProducerConfig, Record, Start};
@@ -34,6 +35,7 @@ mod config;
 mod connection;
 mod consumer;
 mod error;
+mod group;
 mod metadata;
 mod offsets;
 mod producer;
@@ -41,14 +43,15 @@ mod retry;
 mod trust;
 
 pub use admin::{
-    Admin, Candidates, ConfigEntry, ConfigSource, NewTopic, Progress, Reassignment,
-    TopicDescription,
+    Admin, Candidates, ConfigEntry, ConfigSource, Group, GroupDescription, GroupMember,
+    GroupProtocol, NewTopic, Progress, Reassignment, TopicDescription,
 };
 pub use client::Client;
 pub use config::{ClientConfig, Tls};
 pub use connection::Connection;
 pub use consumer::{ConsumedRecord, Consumer, ConsumerConfig, Start};
 pub use error::{Error, Result};
+pub use group::{Assignment, GroupConfig, GroupConsumer, GroupEvent, Offsets};
 pub use larch_protocol::admin::{
     Cluster as ClusterStatus, DamagedRange, Dir as LogDir, DirReplica, Node as ClusterNode,
     PartitionMove,

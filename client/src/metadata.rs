@@ -145,12 +145,15 @@ impl Newest {
     }
 }
 
-fn broker(wire: &MetadataResponseBroker) -> Option<Broker> {
-    let (host, port) = (&wire.host, wire.port);
+pub(crate) fn host_and_port(host: &str, port: i32) -> String {
     let bare_v6 = host.contains(':') && !host.starts_with('[');
+    if bare_v6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+fn broker(wire: &MetadataResponseBroker) -> Option<Broker> {
     Some(Broker {
         id: NodeId::from_wire(wire.node_id)?,
-        address: if bare_v6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") },
+        address: host_and_port(&wire.host, wire.port),
         rack: wire.rack.as_ref().map(ToString::to_string),
     })
 }

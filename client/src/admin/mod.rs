@@ -5,6 +5,7 @@
 
 mod configs;
 mod dirs;
+mod groups;
 mod kafka_dirs;
 mod leaders;
 mod moves;
@@ -21,6 +22,7 @@ use larch_protocol::{ErrorCode, NodeId};
 use tokio::time::{sleep, timeout};
 
 pub use self::configs::{ConfigEntry, ConfigSource};
+pub use self::groups::{Group, GroupDescription, GroupMember, GroupProtocol};
 pub use self::leaders::Candidates;
 pub use self::moves::{Progress, Reassignment};
 pub use self::records::TopicDescription;
@@ -33,9 +35,9 @@ use crate::{Client, Cluster, Connection, Error, Result};
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics, partitions, log directories and brokers, and describes the cluster. Each call
-/// retries until the client's timeout, but an order about a directory, a leader or a node is sent
-/// only once.
+/// Manages topics, partitions, groups, log directories and brokers, and describes the cluster.
+/// Each call retries until the client's timeout, but an order about a directory, a leader or a node
+/// is sent only once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,

@@ -11,6 +11,11 @@ pub fn topic(text: &str) -> Result<String, String> {
     topic_name::check(text).map(|()| text.to_owned()).map_err(|cause| cause.to_string())
 }
 
+/// A group's name.
+pub fn group(text: &str) -> Result<String, String> {
+    if text.is_empty() { Err("a group's name cannot be empty".into()) } else { Ok(text.to_owned()) }
+}
+
 /// A partition's number.
 pub fn partition(text: &str) -> Result<PartitionIndex, String> {
     let number = text.trim().parse().ok().and_then(PartitionIndex::from_wire);

@@ -122,6 +122,15 @@ impl Connection {
         self.exchange(request, Ok(version))
     }
 
+    /// As [`Connection::send`], at no version above `newest`.
+    pub(crate) fn send_up_to<R: RequestResponsePair>(
+        &self,
+        request: &R,
+        newest: i16,
+    ) -> impl Future<Output = Result<R::Response>> + Send + use<R> {
+        self.exchange(request, self.version::<R>().map(|version| version.min(newest)))
+    }
+
     /// Queues a request that gets no reply: a Produce with `acks=0`. The future ends once the
     /// socket has taken it.
     pub fn send_without_reply<R: KafkaRequest>(

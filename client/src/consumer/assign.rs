@@ -1,10 +1,11 @@
 //! Assigning partitions: turning a start position into an offset.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::cursor::Cursor;
 use super::{Consumer, Start};
-use crate::{Error, Isolation, Offset, OffsetQuery, PartitionIndex, Result};
+use crate::{Client, Error, Isolation, Offset, OffsetQuery, PartitionIndex, Result};
 
 impl Consumer {
     /// Reads every partition of a topic from `start`. Unless the consumer stops at the end, it
@@ -26,13 +27,79 @@ impl Consumer {
         partitions: &[PartitionIndex],
         start: Start,
     ) -> Result<()> {
+        let spans = self.client.spans_from(topic, partitions, start, self.config.isolation).await?;
+        self.place(topic, partitions.iter().copied().zip(spans)).await
+    }
+
+    /// As [`Consumer::assign`], with an offset for each partition. A consumer that follows asks
+    /// no leader first, so a partition without one holds up no other.
+    pub(crate) async fn resume(
+        &mut self,
+        topic: &str,
+        starts: &[(PartitionIndex, Offset)],
+    ) -> Result<()> {
+        let (partitions, isolation) =
+            (Vec::from_iter(starts.iter().map(|it| it.0)), self.config.isolation);
+        let mut spans = Vec::from_iter(starts.iter().map(|it| it.1..Offset(u64::MAX)));
+        if self.config.stop_at_end {
+            let ends = self.client.spans_from(topic, &partitions, Start::End, isolation).await?;
+            for ((span, last), &index) in spans.iter_mut().zip(ends).zip(&partitions) {
+                span.end = last.end;
+                // No fetch would show that the offset lies past the log.
+                if span.start > span.end {
+                    let start = Start::Offset(span.start);
+                    self.client.spans_from(topic, &[index], start, isolation).await?;
+                }
+            }
+        }
+        self.place(topic, partitions.into_iter().zip(spans)).await
+    }
+
+    async fn place(
+        &mut self,
+        topic: &str,
+        spans: impl Iterator<Item = (PartitionIndex, Range<Offset>)>,
+    ) -> Result<()> {
+        let metadata = self.client.topic(topic).await?;
+        let name: Arc<str> = topic.into();
+        for (partition, Range { start: from, end }) in spans {
+            let key = (name.clone(), partition);
+            self.unassign(topic, partition);
+            self.decoded.insert(key.clone(), from);
+            let until = if self.config.stop_at_end { end } else { Offset(u64::MAX) };
+            if from < until {
+                self.cursors.insert(key, Cursor::new(from..until, metadata.id));
+            }
+        }
+        self.learn(&metadata);
+        Ok(())
+    }
+
+    /// Stops reading a partition, and drops what has been fetched from it.
+    pub fn unassign(&mut self, topic: &str, partition: PartitionIndex) {
+        let key = (Arc::from(topic), partition);
+        self.cursors.remove(&key);
+        self.chunks.retain(|chunk| chunk.as_ref().map_or_else(|(of, _)| of, |c| &c.key) != &key);
+        self.records.retain(|record| (&*record.topic, record.partition) != (topic, partition));
+    }
+}
+
+impl Client {
+    /// For each of `partitions`, the offsets from `start` to its end as `isolation` sees it.
+    pub async fn spans_from(
+        &self,
+        topic: &str,
+        partitions: &[PartitionIndex],
+        start: Start,
+        isolation: Isolation,
+    ) -> Result<Vec<Range<Offset>>> {
         let look_up = async |query| -> Result<Vec<Offset>> {
-            let found = self.client.offsets(topic, partitions, query).await?;
+            let found = self.offsets(topic, partitions, query).await?;
             Ok(found.into_iter().map(|offset| offset.unwrap_or(Offset(u64::MAX))).collect())
         };
         // The end comes before the time, so that a record written in between is not passed over.
         let firsts = look_up(OffsetQuery::Start).await?;
-        let ends = look_up(OffsetQuery::End(self.config.isolation)).await?;
+        let ends = look_up(OffsetQuery::End(isolation)).await?;
         let starts = match start {
             Start::Beginning => firsts,
             Start::End => ends.clone(),
@@ -58,25 +125,6 @@ impl Consumer {
                 vec![offset; partitions.len()]
             }
         };
-        let metadata = self.client.topic(topic).await?;
-        let name: Arc<str> = topic.into();
-        for ((&partition, from), end) in partitions.iter().zip(starts).zip(ends) {
-            let key = (name.clone(), partition);
-            self.unassign(topic, partition);
-            let until = if self.config.stop_at_end { end } else { Offset(u64::MAX) };
-            if from < until {
-                self.cursors.insert(key, Cursor::new(from..until, metadata.id));
-            }
-        }
-        self.learn(&metadata);
-        Ok(())
-    }
-
-    /// Stops reading a partition, and drops what has been fetched from it.
-    pub fn unassign(&mut self, topic: &str, partition: PartitionIndex) {
-        let key = (Arc::from(topic), partition);
-        self.cursors.remove(&key);
-        self.chunks.retain(|chunk| chunk.as_ref().map_or_else(|(of, _)| of, |c| &c.key) != &key);
-        self.records.retain(|record| (&*record.topic, record.partition) != (topic, partition));
+        Ok(starts.into_iter().zip(ends).map(|(start, end)| start..end).collect())
     }
 }

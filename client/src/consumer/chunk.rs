@@ -91,7 +91,8 @@ impl Chunk {
         };
         let header = batch.header;
         batch.verify_crc()?;
-        if !self.is_hidden(&batch, limit_bytes)? {
+        // Compaction can leave a header alone, which has no body to decompress.
+        if header.record_count > 0 && !self.is_hidden(&batch, limit_bytes)? {
             let body = match batch.body(limit_bytes)? {
                 Cow::Borrowed(plain) => bytes.slice_ref(plain),
                 Cow::Owned(unpacked) => unpacked.into(),

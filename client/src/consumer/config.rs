@@ -25,8 +25,8 @@ pub enum Start {
 #[must_use]
 pub struct ConsumerConfig {
     pub(super) isolation: Isolation,
-    pub(super) stop_at_end: bool,
-    pub(super) outage_timeout: Option<Duration>,
+    pub(crate) stop_at_end: bool,
+    pub(crate) outage_timeout: Option<Duration>,
     pub(super) wait_max: Duration,
     pub(super) fetch_bytes: u32,
     pub(super) partition_bytes: u32,

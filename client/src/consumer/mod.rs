@@ -29,7 +29,7 @@ use self::exchange::{Answered, Pending};
 use crate::client::missing_is_final;
 use crate::metadata::Metadata;
 use crate::retry::look_up_pause;
-use crate::{Client, Connection, Error, NodeId, Offset, PartitionIndex, Result, Topic};
+use crate::{Client, Connection, Error, NodeId, Offset, Offsets, PartitionIndex, Result, Topic};
 
 /// How often pauses and timeouts are looked at while `next` waits.
 const TICK: Duration = Duration::from_millis(100);
@@ -39,7 +39,7 @@ const REFRESH_AGE: Duration = Duration::from_secs(1);
 /// A broker can lag behind a topic's creation, so one miss does not prove a deletion.
 const MISSES_MAX: u32 = 8;
 /// How long trouble lasts before it is logged as a warning.
-const WARN_AFTER: Duration = Duration::from_secs(3);
+pub(crate) const WARN_AFTER: Duration = Duration::from_secs(3);
 
 /// A topic's name and a partition's number.
 type Key = (Arc<str>, PartitionIndex);
@@ -52,6 +52,8 @@ pub struct Consumer {
     cursors: BTreeMap<Key, Cursor>,
     /// The topics whose new partitions are wanted, and how many they are known to have.
     growing: HashMap<Arc<str>, usize>,
+    /// For each partition that was assigned, the offset up to which its batches are decoded.
+    decoded: BTreeMap<Key, Offset>,
     chunks: VecDeque<Result<Chunk, (Key, Error)>>,
     records: VecDeque<ConsumedRecord>,
     jobs: JoinSet<Event>,
@@ -77,6 +79,7 @@ impl Consumer {
             config,
             cursors: BTreeMap::new(),
             growing: HashMap::new(),
+            decoded: BTreeMap::new(),
             chunks: VecDeque::new(),
             records: VecDeque::new(),
             jobs: JoinSet::new(),
@@ -115,6 +118,8 @@ impl Consumer {
                     match chunk.decode_next(self.config.decompressed_bytes_max, &mut self.records) {
                         Ok(more) => {
                             if more {
+                                let reached = chunk.wanted.start.min(chunk.wanted.end);
+                                self.decoded.insert(chunk.key.clone(), reached);
                                 self.chunks.push_front(Ok(chunk));
                             }
                             continue;
@@ -131,6 +136,18 @@ impl Consumer {
             return Err(error);
         }
         Ok(self.records.pop_front())
+    }
+
+    /// For each partition that was assigned, the offset after all that the caller has been given,
+    /// and after the markers and gaps that followed it.
+    pub(crate) fn positions(&self) -> Offsets {
+        let owned = |topic: &str, index| (topic.to_owned(), index);
+        let decoded = self.decoded.iter().map(|((topic, index), &at)| (owned(topic, *index), at));
+        // The records that wait are all of one batch.
+        let waiting = self.records.front().map(|it| (owned(&it.topic, it.partition), it.offset));
+        let mut positions = Offsets::from_iter(decoded);
+        positions.extend(waiting);
+        positions
     }
 
     /// Waits for one reply or one tick.

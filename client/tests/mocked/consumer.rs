@@ -5,7 +5,7 @@ use std::time::Duration;
 use larch_client::{
     Client, Codec, Consumer, ConsumerConfig, Error, ErrorCode, Isolation, Offset, Start,
 };
-use larch_protocol::batch::{BatchBuilder, ProducerStamp};
+use larch_protocol::batch::{BatchBuilder, Header, ProducerStamp};
 use larch_protocol::wire::fetch_response::AbortedTransaction;
 use larch_protocol::{ProducerEpoch, ProducerId, message};
 
@@ -48,6 +48,30 @@ pub async fn read_all(consumer: &mut Consumer) -> String {
     let (letters, error) = drain(consumer).await;
     assert!(error.is_none(), "{error:?}");
     letters
+}
+
+#[tokio::test]
+async fn gaps_and_empty_batches_are_passed_over_however_the_reply_is_cut() {
+    let (cluster, client) = Cluster::start().await;
+    let leave_gap = |count| cluster.state().log.end += count;
+    let leave_empty_batch = |count| {
+        let log = &mut cluster.state().log;
+        log.push(&Header::filler(Offset(0)..Offset(count), None).1);
+        log.end += count;
+    };
+    leave_gap(2);
+    write(&cluster, "ab");
+    leave_empty_batch(3);
+    leave_gap(4);
+    leave_empty_batch(1);
+    write(&cluster, "c");
+    leave_empty_batch(2);
+    for limit in [1, 100, 1000] {
+        for (from, expected) in [(0, "abc"), (5, "c"), (8, "c"), (14, "")] {
+            let config = ConsumerConfig::new().partition_bytes(limit);
+            assert_eq!(read_all(&mut assigned(&client, config, from).await).await, expected);
+        }
+    }
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod cluster;
 mod config_value;
 mod console;
 mod dir;
+mod group;
 mod moves;
 mod partition;
 mod topic;
@@ -38,6 +39,9 @@ enum Family {
     /// Inspect and manage log directories, and move replicas between them
     #[command(subcommand)]
     Dir(dir::Command),
+    /// Inspect consumer groups and their lag, move their offsets, and delete them
+    #[command(subcommand)]
+    Group(group::Command),
     /// Check the cluster's health, drain and remove brokers, rebalance, and change the voters
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -50,6 +54,7 @@ const EXAMPLES: &str = "Examples:
   larch-admin partition move orders:0 --to 2,3,4 --wait
   larch-admin dir list
   larch-admin dir move orders:0 --broker 1 --to /data/b --wait
+  larch-admin group describe billing
   larch-admin cluster status --wait";
 
 fn main() -> ExitCode {
@@ -61,6 +66,7 @@ async fn administer(args: Args) -> Result<(), Failure> {
     match args.family {
         Family::Topic(command) => command.run(&console).await,
         Family::Partition(command) => command.run(&console).await,
+        Family::Group(command) => command.run(&console).await,
         Family::Cluster(command) => command.run(&console).await,
         Family::Dir(command) => command.run(&console).await,
     }

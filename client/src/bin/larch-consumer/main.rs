@@ -1,11 +1,11 @@
 //! `larch-consumer`: prints a topic's records.
 //!
 //! Invariant: every record that was read is written out, whole, before the program waits for a
-//! broker or reports an error.
+//! broker, commits, or reports an error.
 
 mod format;
+mod source;
 
-use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
@@ -14,15 +14,18 @@ use std::time::Duration;
 use clap::Parser;
 use larch_client::cli::parse::{self, Delimiter};
 use larch_client::cli::{self, Common, Failure, Interrupt, output};
-use larch_client::{Consumer, ConsumerConfig, Isolation, PartitionIndex, Start};
+use larch_client::{ConsumerConfig, Isolation, PartitionIndex, Start};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
 use crate::format::Format;
+use crate::source::Source;
 
 const WRITE_BYTES: usize = 64 << 10;
 /// How long an interrupted consumer waits for a reader that takes nothing.
 const GRACE: Duration = Duration::from_secs(2);
+/// The same for a group's member, which has yet to commit and leave.
+const GROUP_GRACE: Duration = Duration::from_secs(10);
 
 /// Prints the records of topics, from the beginning, and then waits for more.
 #[derive(Debug, Parser)]
@@ -41,6 +44,10 @@ struct Args {
     #[arg(short, long, value_name = "START", default_value = "beginning")]
     #[arg(allow_negative_numbers = true, value_parser = parse::start)]
     offset: Start,
+    /// Share the partitions with this group's members, go on from its offsets, and commit what has
+    /// been written out. -o then counts only where the group has no offset
+    #[arg(short = 'G', long, value_parser = parse::group, conflicts_with = "partitions")]
+    group: Option<String>,
     /// Stop at the end that each partition had at the start
     #[arg(short, long)]
     exit: bool,
@@ -70,6 +77,7 @@ struct Args {
 const EXAMPLES: &str = r"Examples:
   larch-consumer -t greetings
   larch-consumer -t orders -o -10 -e -f '%p:%o %k %s\n'
+  larch-consumer -t orders -G billing
   larch-consumer -t orders -o @2026-01-31T09:30:00Z -J";
 
 fn main() -> ExitCode {
@@ -81,20 +89,15 @@ async fn consume(args: Args) -> Result<(), Failure> {
     if args.read_uncommitted {
         config = config.isolation(Isolation::ReadUncommitted);
     }
-    // A consumer that follows is meant to outlast a broker's restart, however long.
-    if args.is_finite() || args.common.timeout.is_some() {
+    if !args.is_patient() {
         config = config.outage_timeout(args.common.timeout());
     }
-    let mut consumer = args.common.connect().await?.consumer(config);
-    for topic in BTreeSet::from_iter(&args.topics) {
-        match &args.partitions[..] {
-            [] => consumer.assign_topic(topic, args.offset).await?,
-            some => consumer.assign(topic, some, args.offset).await?,
-        }
+    let mut source = Source::open(&args, config).await?;
+    let mut interrupt = Interrupt::watch(if args.group.is_some() { GROUP_GRACE } else { GRACE })?;
+    if args.group.is_none() {
+        tracing::debug!("the start offsets are fixed");
     }
-    let mut interrupt = Interrupt::watch(GRACE)?;
-    tracing::debug!("the start offsets are fixed");
-    let mut out = Vec::new();
+    let mut out = Out::default();
     let result = tokio::select! {
         biased;
         () = interrupt.raised() => match args.is_finite() {
@@ -102,38 +105,75 @@ async fn consume(args: Args) -> Result<(), Failure> {
             false => Ok(()),
         },
         () = reader_gone() => Err(Failure::ClosedPipe),
-        printed = print(&args, &mut consumer, &mut out) => printed,
+        printed = print(&args, &mut source, &mut out) => printed,
     };
-    let written = output::print(&out);
-    result.and(written)
+    let written = out.flush();
+    // A reader that has gone may have left records in the pipe.
+    let delivered = !out.failed && !matches!(result, Err(Failure::ClosedPipe));
+    let closed = match result {
+        // The user's timeout is spent already.
+        Err(Failure::Unreachable(_)) => {
+            tokio::time::timeout(GRACE, source.close(delivered)).await.unwrap_or(Ok(()))
+        }
+        _ => source.close(delivered).await,
+    };
+    if let (Err(_), Err(cause)) = (&result, &closed) {
+        tracing::warn!("the last records are not committed: {cause}");
+    }
+    result.and(written).and(closed.map_err(Failure::from))
 }
 
 impl Args {
     fn is_finite(&self) -> bool {
         self.exit || self.count.is_some()
     }
+
+    /// A consumer that follows is meant to outlast a broker's restart, however long.
+    fn is_patient(&self) -> bool {
+        !self.is_finite() && self.common.timeout.is_none()
+    }
 }
 
-/// Leaves in `out` what it has not written yet.
-async fn print(args: &Args, consumer: &mut Consumer, out: &mut Vec<u8>) -> Result<(), Failure> {
+/// What has been formatted and not yet written.
+#[derive(Default)]
+struct Out {
+    bytes: Vec<u8>,
+    failed: bool,
+}
+
+impl Out {
+    fn flush(&mut self) -> Result<(), Failure> {
+        let written = output::print(&self.bytes);
+        self.bytes.clear();
+        self.failed |= written.is_err();
+        written
+    }
+}
+
+async fn print(args: &Args, source: &mut Source, out: &mut Out) -> Result<(), Failure> {
     let format = match &args.format {
         Some(format) => format.clone(),
         None if args.common.json => Format::json(),
         None => Format::delimited(args.key_delimiter.as_ref(), args.delimiter.as_ref()),
     };
     let terminal = output::is_terminal();
-    for _ in 0..args.count.unwrap_or(u64::MAX) {
-        let fetched = consumer.next_fetched()?;
-        if fetched.is_none() || out.len() >= WRITE_BYTES {
-            let written = output::print(out);
-            out.clear();
-            written?;
-            // Lets a signal be seen even while records never stop coming.
-            tokio::task::yield_now().await;
-        }
-        let record = if fetched.is_some() { fetched } else { consumer.next().await? };
-        let Some(record) = record else { break };
-        format.put(out, &record, terminal);
+    let mut left = args.count.unwrap_or(u64::MAX);
+    while left > 0 {
+        let fetched = if out.bytes.len() < WRITE_BYTES { source.next_fetched()? } else { None };
+        let record = match fetched {
+            Some(record) => record,
+            None => {
+                out.flush()?;
+                // Lets a signal be seen even while records never stop coming.
+                tokio::task::yield_now().await;
+                match source.commit_and_wait().await? {
+                    Some(record) => record,
+                    None => break,
+                }
+            }
+        };
+        format.put(&mut out.bytes, &record, terminal);
+        left -= 1;
     }
     Ok(())
 }
