@@ -9,7 +9,7 @@ use larch_protocol::wire::MetadataRequest;
 use larch_protocol::{ClusterId, message};
 use tempfile::TempDir;
 
-use crate::locate::peer;
+use crate::locate::{checkout, peer};
 use crate::process::{on_our_exit, tail};
 use crate::raw::Connection;
 use crate::{Broker, PATIENCE, Pki, Port, Process, Run, Transport, wait_within};
@@ -38,7 +38,8 @@ fn java(options: &[String], class: &str) -> Command {
     let mut java = Command::new("java");
     java.args(options)
         .args(["-Dfile.encoding=UTF-8", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
-    java.arg("-cp").arg(peer("kafka/libs").join("*")).arg(class);
+    let classes = [peer("kafka/libs").join("*"), checkout().join("target/peers/java")];
+    java.arg("-cp").arg(std::env::join_paths(classes).unwrap()).arg(class);
     java
 }
 

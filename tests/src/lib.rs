@@ -8,6 +8,7 @@ mod broker;
 mod cluster;
 mod kafka;
 mod larch;
+pub mod librdkafka;
 pub mod locate;
 mod pki;
 mod port;
