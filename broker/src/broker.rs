@@ -6,15 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use larch_controller::topic_config::TopicDefaults;
-use larch_controller::{Controller, Image, Proposal, Rejection, Sender};
-use larch_protocol::{NodeId, ProducerId};
+use larch_controller::{Controller, Image, Partition, Proposal, Rejection, Sender};
+use larch_protocol::{NodeId, PartitionId, ProducerId};
 
 use crate::config::Config;
 use crate::dirs::Dirs;
+use crate::groups::Coordinator;
 use crate::metrics::Metrics;
 use crate::moves::Moves;
 use crate::net::Budget;
-use crate::replica::Replicas;
+use crate::replica::{self, Replicas};
 
 /// How long the broker waits for the controller where no client has said.
 pub const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
@@ -30,6 +31,7 @@ pub struct Broker {
     pub dirs: Dirs,
     pub replicas: Replicas,
     pub moves: Moves,
+    pub groups: Coordinator,
     pub budget: Arc<Budget>,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.
@@ -51,6 +53,12 @@ impl Broker {
     pub fn default_replication_factor(&self) -> i16 {
         let voters = || self.controller.voter_count().clamp(1, 3) as i16;
         self.config.topics.replication_factor.map_or_else(voters, |replicas| replicas as i16)
+    }
+
+    /// The leader that clients are sent to: the metadata's, unless that is this broker and it cannot.
+    pub fn named_leader(&self, id: PartitionId, partition: &Partition) -> Option<NodeId> {
+        let cannot = || replica::is_lost(self, id, partition) || replica::is_stranded(self, id);
+        partition.leader.filter(|&leader| leader != self.node() || !cannot())
     }
 
     pub fn is_ready(&self) -> bool {

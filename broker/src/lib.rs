@@ -7,6 +7,7 @@ mod api;
 mod broker;
 pub mod config;
 mod dirs;
+mod groups;
 mod http;
 mod metrics;
 mod moves;

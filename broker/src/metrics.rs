@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use larch_protocol::PartitionIndex;
 use larch_storage::health::State;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,7 +11,7 @@ use prometheus_client::registry::Registry;
 
 use crate::broker::Broker;
 
-type Labels = Vec<(&'static str, String)>;
+pub type Labels = Vec<(&'static str, String)>;
 
 #[derive(Debug, Default)]
 pub struct Metrics {
@@ -48,8 +49,12 @@ impl Drop for Counted<'_> {
 }
 
 /// The encoder writes label values as they are.
-fn label(name: &'static str, value: &str) -> (&'static str, String) {
+pub fn label(name: &'static str, value: &str) -> (&'static str, String) {
     (name, value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
+
+pub fn partition_labels(topic: &str, index: PartitionIndex) -> Labels {
+    vec![label("topic", topic), label("partition", &index.to_string())]
 }
 
 fn dir_label(path: &Path) -> (&'static str, String) {
@@ -81,7 +86,8 @@ impl Metrics {
 }
 
 /// Everything, in the OpenMetrics text format.
-pub fn render(broker: &Broker) -> String {
+pub async fn render(broker: &Broker) -> String {
+    let groups = crate::groups::metrics::gather(broker).await;
     let (metrics, mut all) = (&broker.metrics, Registry::with_prefix("larch"));
     // A series that starts at zero lets an alert see its first rise.
     let _created = (metrics.sendfile_bytes(), metrics.copy_bytes());
@@ -127,6 +133,10 @@ pub fn render(broker: &Broker) -> String {
         one(broker.controller.voters_online()),
     );
     gauge("partitions", "Partitions that need attention", partitions(broker));
+    gauge("partition_end_offset", "High watermarks of the partitions led here", ends(broker));
+    gauge("group_members", "Members of the groups coordinated here", groups.members);
+    gauge("group_committed_offset", "Offsets that those groups have committed", groups.committed);
+    gauge("group_lag", "Records after those offsets, where a replica here can tell", groups.lag);
 
     let (mut online, mut states, mut free, mut damaged) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for dir in broker.dirs.described(broker).iter() {
@@ -149,6 +159,18 @@ pub fn render(broker: &Broker) -> String {
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &all).expect("a string takes any write");
     text
+}
+
+fn ends(broker: &Broker) -> Vec<(Labels, u64)> {
+    let (image, mut ends) = (broker.image(), Vec::new());
+    for topic in image.topics() {
+        for (id, partition) in topic.partitions_with_ids() {
+            let led = broker.replicas.get(id).filter(|replica| replica.leads(partition));
+            let labels = || partition_labels(&topic.name, id.index);
+            ends.extend(led.map(|replica| (labels(), replica.high_watermark().0)));
+        }
+    }
+    ends
 }
 
 fn partitions(broker: &Broker) -> Vec<(Labels, u64)> {

@@ -21,7 +21,7 @@ use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
 use crate::moves::{self, Moves};
 use crate::net::{self, Budget, Listener};
-use crate::{http, replica, replication};
+use crate::{groups, http, replica, replication};
 
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
@@ -136,6 +136,7 @@ pub(crate) async fn start(
         budget: Budget::new(config.limits.buffer_memory.0 as usize),
         replicas: replica::Replicas::new(&config),
         moves: Moves::new(config.limits.move_rate.0),
+        groups: groups::Coordinator::default(),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
         config,
@@ -149,6 +150,7 @@ pub(crate) async fn start(
     background.spawn(replica::follow_metadata(broker.clone()));
     background.spawn(replication::run(broker.clone(), dialer));
     background.spawn(moves::run(broker.clone()));
+    background.spawn(groups::run(broker.clone()));
     Ok((broker, listeners))
 }
 

@@ -38,6 +38,15 @@ impl RequestHead {
     }
 }
 
+/// What the client calls itself in a request's header, or nothing.
+pub fn client_id(frame: &[u8]) -> &str {
+    let read = || {
+        let (length, rest) = frame.get(RequestHead::BYTES..)?.split_first_chunk()?;
+        str::from_utf8(rest.get(..usize::try_from(i16::from_be_bytes(*length)).ok()?)?).ok()
+    };
+    read().unwrap_or_default()
+}
+
 /// Decodes a request from a frame without its length. Strings and records in the result keep
 /// the frame alive, so copy what you keep.
 pub fn decode_request<R: KafkaRequest>(frame: Bytes, version: i16) -> Result<R, DecodeError> {

@@ -9,6 +9,8 @@ use crate::wire::{self, *};
 
 /// A decoded request can be ten times its frame, so only Produce may send a large one.
 const CONTROL_BYTES: usize = 8 << 20;
+/// For a list of groups, each of which costs far more than its name.
+const LIST_BYTES: usize = 1 << 20;
 const SMALL_BYTES: usize = 64 << 10;
 
 macro_rules! apis {
@@ -50,8 +52,17 @@ apis! {
     Fetch = FETCH_API_DESCRIPTOR, 4..=12, CONTROL_BYTES;
     ListOffsets = LIST_OFFSETS_API_DESCRIPTOR, 1..=7, CONTROL_BYTES;
     Metadata = METADATA_API_DESCRIPTOR, 0..=12, CONTROL_BYTES;
+    // Only version 9 of these two can carry a member epoch (KIP-848).
+    OffsetCommit = OFFSET_COMMIT_API_DESCRIPTOR, 2..=9, CONTROL_BYTES;
+    OffsetFetch = OFFSET_FETCH_API_DESCRIPTOR, 1..=9, CONTROL_BYTES;
     // Older librdkafka turns LZ4 off unless FindCoordinator 0 is advertised.
-    FindCoordinator = FIND_COORDINATOR_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
+    FindCoordinator = FIND_COORDINATOR_API_DESCRIPTOR, 0..=4, LIST_BYTES;
+    JoinGroup = JOIN_GROUP_API_DESCRIPTOR, 0..=9, CONTROL_BYTES;
+    Heartbeat = HEARTBEAT_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
+    LeaveGroup = LEAVE_GROUP_API_DESCRIPTOR, 0..=5, LIST_BYTES;
+    SyncGroup = SYNC_GROUP_API_DESCRIPTOR, 0..=5, CONTROL_BYTES;
+    DescribeGroups = DESCRIBE_GROUPS_API_DESCRIPTOR, 0..=6, LIST_BYTES;
+    ListGroups = LIST_GROUPS_API_DESCRIPTOR, 0..=5, SMALL_BYTES;
     ApiVersions = API_VERSIONS_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
     CreateTopics = CREATE_TOPICS_API_DESCRIPTOR, 2..=7, CONTROL_BYTES;
     DeleteTopics = DELETE_TOPICS_API_DESCRIPTOR, 1..=6, CONTROL_BYTES;
@@ -63,11 +74,15 @@ apis! {
     AlterReplicaLogDirs = ALTER_REPLICA_LOG_DIRS_API_DESCRIPTOR, 1..=2, CONTROL_BYTES;
     DescribeLogDirs = DESCRIBE_LOG_DIRS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
     CreatePartitions = CREATE_PARTITIONS_API_DESCRIPTOR, 0..=3, CONTROL_BYTES;
+    DeleteGroups = DELETE_GROUPS_API_DESCRIPTOR, 0..=2, LIST_BYTES;
     ElectLeaders = ELECT_LEADERS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
     IncrementalAlterConfigs = INCREMENTAL_ALTER_CONFIGS_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
     AlterPartitionReassignments = ALTER_PARTITION_REASSIGNMENTS_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
     ListPartitionReassignments = LIST_PARTITION_REASSIGNMENTS_API_DESCRIPTOR, 0..=0, CONTROL_BYTES;
+    OffsetDelete = OFFSET_DELETE_API_DESCRIPTOR, 0..=0, CONTROL_BYTES;
     DescribeCluster = DESCRIBE_CLUSTER_API_DESCRIPTOR, 0..=2, SMALL_BYTES;
+    ConsumerGroupHeartbeat = CONSUMER_GROUP_HEARTBEAT_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
+    ConsumerGroupDescribe = CONSUMER_GROUP_DESCRIBE_API_DESCRIPTOR, 0..=1, LIST_BYTES;
     DescribeTopicPartitions = DESCRIBE_TOPIC_PARTITIONS_API_DESCRIPTOR, 0..=0, CONTROL_BYTES;
     LarchAdmin = LARCH_ADMIN_API_DESCRIPTOR, 0..=0, SMALL_BYTES;
 }

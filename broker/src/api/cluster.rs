@@ -1,4 +1,4 @@
-//! ApiVersions, DescribeCluster and FindCoordinator.
+//! ApiVersions and DescribeCluster.
 
 use std::sync::Arc;
 
@@ -7,10 +7,9 @@ use larch_protocol::frame::RequestHead;
 use larch_protocol::versions::Api;
 use larch_protocol::wire::api_versions_response::ApiVersion;
 use larch_protocol::wire::describe_cluster_response::DescribeClusterBroker;
-use larch_protocol::wire::find_coordinator_response::Coordinator;
 use larch_protocol::wire::{
     ApiVersionsRequest, ApiVersionsResponse, DescribeClusterRequest, DescribeClusterResponse,
-    FindCoordinatorRequest, FindCoordinatorResponse, StrBytes,
+    StrBytes,
 };
 use larch_protocol::{ErrorCode, message};
 
@@ -96,27 +95,4 @@ pub async fn describe(
         response.cluster_authorized_operations = CLUSTER_OPERATIONS;
     }
     response
-}
-
-/// No broker coordinates groups or transactions.
-pub async fn find_coordinator(
-    _: Arc<Client>,
-    request: FindCoordinatorRequest,
-    version: i16,
-) -> FindCoordinatorResponse {
-    let error_code = ErrorCode::COORDINATOR_NOT_AVAILABLE.0;
-    let why = || Some("Larch has no consumer groups or transactions yet".into());
-    if version < 4 {
-        return message!(FindCoordinatorResponse {
-            error_code,
-            error_message: why(),
-            node_id: -1,
-            port: -1
-        });
-    }
-    let none = |key| {
-        message!(Coordinator { key, error_code, error_message: why(), node_id: -1, port: -1 })
-    };
-    let coordinators = request.coordinator_keys.into_iter().map(none).collect();
-    message!(FindCoordinatorResponse { coordinators })
 }

@@ -14,7 +14,7 @@ use larch_protocol::{ErrorCode, NodeId, TopicId, message, topic_name};
 use super::cluster::{CLUSTER_OPERATIONS, Reachable};
 use super::{Client, topics};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
-use crate::replica;
+use crate::{groups, replica};
 
 /// Every ACL operation that applies to a topic, as a bit for each: Read, Write, Create, Delete,
 /// Alter, Describe, DescribeConfigs and AlterConfigs.
@@ -143,8 +143,7 @@ fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTo
         // The broker knows of its own disk's failure before the metadata does.
         let lost = |node| node == broker.node() && replica::is_lost(broker, id, partition);
         let offline = partition.replicas.iter().filter(|it| image.is_offline(it) || lost(it.node));
-        let stranded = |node| node == broker.node() && replica::is_stranded(broker, id);
-        let leader = match partition.leader.filter(|&leader| !lost(leader) && !stranded(leader)) {
+        let leader = match broker.named_leader(id, partition) {
             Some(leader) if listens(leader) => Ok(leader),
             Some(_) => Err(ErrorCode::LISTENER_NOT_FOUND),
             None => Err(ErrorCode::LEADER_NOT_AVAILABLE),
@@ -162,6 +161,7 @@ fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTo
     message!(MetadataResponseTopic {
         name: Some(topic.name.as_str().into()),
         topic_id: topic.id.to_wire(),
+        is_internal: groups::is_internal(&topic.name),
         partitions: partitions.collect(),
     })
 }

@@ -5,6 +5,9 @@ mod admission;
 mod cluster;
 mod configs;
 mod fetch;
+mod group_admin;
+mod group_offsets;
+mod groups;
 mod log_dirs;
 mod metadata;
 mod offsets;
@@ -16,17 +19,19 @@ mod throttle;
 mod topic_partitions;
 mod topics;
 
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use larch_coordinator::groups::Groups;
+use larch_protocol::ErrorCode;
 use larch_protocol::fetch_reply::{self, Part};
 use larch_protocol::frame::{self, RequestHead};
 use larch_protocol::versions::Api;
 use larch_protocol::wire::{
     DecodeError, KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes,
 };
-use larch_protocol::ErrorCode;
 use larch_storage::log::Region;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -40,6 +45,8 @@ pub struct Client {
     pub broker: Arc<Broker>,
     /// The listener that it came in by, whose addresses it is told.
     listener: Arc<str>,
+    /// Where it connected from.
+    address: IpAddr,
     /// What its transport says of itself.
     tells_sides_apart: bool,
     fetches: Mutex<fetch::Fetches>,
@@ -49,10 +56,16 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(broker: Arc<Broker>, listener: Arc<str>, tells_sides_apart: bool) -> Client {
+    pub fn new(
+        broker: Arc<Broker>,
+        listener: Arc<str>,
+        address: IpAddr,
+        tells_sides_apart: bool,
+    ) -> Client {
         Client {
             broker,
             listener,
+            address,
             tells_sides_apart,
             fetches: Mutex::default(),
             sequences: Mutex::default(),
@@ -105,7 +118,19 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
         Api::Fetch => Ok(Box::pin(fetch::fetch(client, head, decode(frame)?))),
         Api::ListOffsets => answer(client, frame, offsets::list),
         Api::Metadata => answer(client, frame, metadata::metadata),
-        Api::FindCoordinator => answer(client, frame, cluster::find_coordinator),
+        Api::OffsetCommit => groups::to_group(client, frame, Groups::commit),
+        Api::OffsetFetch => answer(client, frame, group_offsets::fetch),
+        Api::FindCoordinator => answer(client, frame, groups::find_coordinator),
+        Api::JoinGroup => groups::to_rebalance(client, frame, Groups::join),
+        Api::Heartbeat => groups::to_group(client, frame, Groups::heartbeat),
+        Api::LeaveGroup => groups::to_group(client, frame, Groups::leave),
+        Api::SyncGroup => groups::to_rebalance(client, frame, Groups::sync),
+        Api::DescribeGroups => answer(client, frame, group_admin::describe_classic),
+        Api::ListGroups => answer(client, frame, group_admin::list),
+        Api::DeleteGroups => answer(client, frame, group_admin::delete),
+        Api::OffsetDelete => groups::to_group(client, frame, Groups::delete_offsets),
+        Api::ConsumerGroupHeartbeat => groups::to_group(client, frame, Groups::consumer_heartbeat),
+        Api::ConsumerGroupDescribe => answer(client, frame, group_admin::describe_consumer),
         Api::ApiVersions => answer(client, frame, cluster::api_versions),
         Api::CreateTopics => answer(client, frame, topics::create),
         Api::DeleteTopics => answer(client, frame, topics::delete),

@@ -20,7 +20,7 @@ use larch_protocol::{ErrorCode, TopicId, message};
 
 use super::{Client, verdict};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
-use crate::replica;
+use crate::{groups, replica};
 
 /// How to make a change to topics.
 #[derive(Clone, Copy)]
@@ -73,6 +73,14 @@ impl Plan {
 pub(super) fn is_reserved(name: &str) -> bool {
     let spelled = name.replace('.', "_");
     matches!(spelled.as_str(), "__consumer_offsets" | "__transaction_state")
+}
+
+/// Deleting the offsets topic would lose every group, and growing it would misplace them.
+fn refuse_internal(name: &str) -> Result<(), Rejection> {
+    match groups::is_internal(name) {
+        true => Err(Rejection::new(ErrorCode::INVALID_REQUEST, "the topic is the broker's own")),
+        false => Ok(()),
+    }
 }
 
 /// `-1` stands for the broker's default.
@@ -163,10 +171,14 @@ pub async fn delete(
     let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::ZERO));
     let asked: Vec<_> =
         by_name.chain(request.topics.into_iter().map(|it| (it.name, it.topic_id))).collect();
+    let image = client.broker.image();
     let reference =
         |(name, id): &(Option<StrBytes>, Uuid)| match (owned(name), TopicId::from_wire(*id)) {
-            (Some(name), None) => Ok(TopicRef::Name(name)),
-            (None, Some(id)) => Ok(TopicRef::Id(id)),
+            (Some(name), None) => refuse_internal(&name).map(|()| TopicRef::Name(name)),
+            (None, Some(id)) => {
+                let name = image.topic(id).map_or("", |topic| &topic.name);
+                refuse_internal(name).map(|()| TopicRef::Id(id))
+            }
             _ => Err(Rejection::new(
                 ErrorCode::INVALID_REQUEST,
                 "give either a topic's name or its id",
@@ -196,6 +208,7 @@ pub async fn create_partitions(
     _version: i16,
 ) -> CreatePartitionsResponse {
     let wanted = request.topics.iter().map(|topic| {
+        refuse_internal(&topic.name)?;
         let given = topic.assignments.as_ref();
         let assignments = given.map(|all| all.iter().map(|it| it.broker_ids.clone()).collect());
         Ok(NewPartitions { name: topic.name.to_string(), count: topic.count, assignments })

@@ -42,6 +42,7 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     check_listeners(&mut config, base)?;
     config.cluster.as_mut().map_or(Ok(()), |cluster| cluster.check(base))?;
     check_topics(&config)?;
+    config.groups.check()?;
 
     let limits = &config.limits;
     let (memory, request) = (limits.buffer_memory.0, limits.request_bytes() as u64);

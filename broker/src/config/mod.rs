@@ -4,6 +4,7 @@
 
 mod check;
 mod cluster;
+mod groups;
 mod load;
 mod values;
 
@@ -14,8 +15,9 @@ use larch_protocol::NodeId;
 use serde::Deserialize;
 
 pub use cluster::{Cluster, PeerTls, timing};
+pub use groups::Groups;
 pub use load::{Loaded, load};
-pub use values::{Address, Patience, Size, Span, TopicDefaults};
+pub use values::{Address, Delay, Patience, Size, Span, TopicDefaults};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -30,6 +32,7 @@ pub struct Config {
     pub cluster: Option<Cluster>,
     pub http: Option<Http>,
     pub topics: Topics,
+    pub groups: Groups,
     pub storage: Storage,
     pub health: Health,
     pub limits: Limits,
@@ -48,6 +51,7 @@ impl Default for Config {
             cluster: None,
             http: None,
             topics: Topics::default(),
+            groups: Groups::default(),
             storage: Storage::default(),
             health: Health::default(),
             limits: Limits::default(),

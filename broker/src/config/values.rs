@@ -87,9 +87,23 @@ impl TryFrom<Value> for Span {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Span, String> {
-        let span = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+        let span = Delay::try_from(value.clone()).ok().map(|delay| delay.0);
         let problem = || format!("{value} is not a length of time above zero, such as \"30s\"");
         span.filter(|span| !span.is_zero()).map(Span).ok_or_else(problem)
+    }
+}
+
+/// A length of time that may be zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Delay(pub Duration);
+
+impl TryFrom<Value> for Delay {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Delay, String> {
+        let delay = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+        delay.map(Delay).ok_or_else(|| format!("{value} is not a length of time, such as \"3s\""))
     }
 }
 

@@ -35,9 +35,8 @@ async fn ready(State(started): State<Started>) -> Response {
 }
 
 async fn metrics(State(started): State<Started>) -> Response {
-    started.get().map_or_else(not_ready, |broker| {
-        ([(header::CONTENT_TYPE, OPEN_METRICS)], crate::metrics::render(broker)).into_response()
-    })
+    let Some(broker) = started.get() else { return not_ready() };
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], crate::metrics::render(broker).await).into_response()
 }
 
 fn not_ready() -> Response {

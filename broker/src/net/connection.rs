@@ -4,6 +4,7 @@
 //! read, unless another kind is still ahead of it; every other request starts when its turn comes.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,8 +43,9 @@ pub async fn serve<T: Transport>(
     to: T,
     broker: &Arc<Broker>,
     listener: Arc<str>,
+    address: IpAddr,
 ) -> Ending {
-    let client = Arc::new(Client::new(broker.clone(), listener, T::TELLS_SIDES_APART));
+    let client = Arc::new(Client::new(broker.clone(), listener, address, T::TELLS_SIDES_APART));
     let turns = RwLock::new(());
     let (queue, queued) = mpsc::channel(AHEAD_REQUESTS);
     // When the client leaves, whatever it was waiting for is dropped with it.

@@ -180,7 +180,7 @@ async fn run(
             Ok(Ok(stream)) => {
                 let (from, to) = tokio::io::split(stream);
                 let to = Tls::new(to, broker.budget.clone(), broker.metrics.copy_bytes());
-                connection::serve(from, to, &broker, listener).await
+                connection::serve(from, to, &broker, listener, peer.ip()).await
             }
             Ok(Err(ending)) => ending,
             Err(_) => Ending::Refused("its TLS handshake took too long".into()),
@@ -192,6 +192,7 @@ async fn run(
             Plain::new(to, broker.budget.clone(), broker.metrics.sendfile_bytes()),
             &broker,
             listener,
+            peer.ip(),
         )
         .await
     };

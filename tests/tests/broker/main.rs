@@ -26,6 +26,7 @@ mod directories;
 mod durability;
 mod fetch;
 mod greedy;
+mod groups;
 mod http;
 mod idempotence;
 mod metadata;

@@ -12,6 +12,7 @@ use larch_tests::raw::request::{self, LATEST};
 use larch_tests::raw::{self, Connection, batch, records_in};
 use larch_tests::{Broker, Larch, Transport, wait_for};
 
+use crate::groups;
 use crate::support::*;
 
 on_both!(
@@ -34,7 +35,21 @@ fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
                 Api::Fetch => case.fetch(),
                 Api::ListOffsets => case.list_offsets(),
                 Api::Metadata => case.metadata(),
-                Api::FindCoordinator => case.find_coordinator(),
+                Api::FindCoordinator
+                | Api::OffsetCommit
+                | Api::OffsetFetch
+                | Api::JoinGroup
+                | Api::Heartbeat
+                | Api::LeaveGroup
+                | Api::SyncGroup
+                | Api::DescribeGroups
+                | Api::ListGroups
+                | Api::DeleteGroups
+                | Api::OffsetDelete
+                | Api::ConsumerGroupHeartbeat
+                | Api::ConsumerGroupDescribe => {
+                    groups::versions::case(broker, &case.topic, api, version)
+                }
                 Api::ApiVersions => case.api_versions(),
                 Api::CreateTopics => case.create_topics(),
                 Api::DeleteTopics => case.delete_topics(),
@@ -178,23 +193,6 @@ impl Case<'_> {
     }
 
     /// Apache Kafka has no coordinator either, until it has created its offsets topic.
-    fn find_coordinator(mut self) {
-        let (error, node_id) = if self.version >= 4 {
-            let coordinator_keys = vec!["one".into(), "two".into()];
-            let found =
-                self.call(message!(FindCoordinatorRequest { coordinator_keys })).coordinators;
-            assert_eq!(found.iter().map(|found| &*found.key).collect::<Vec<_>>(), ["one", "two"]);
-            (found[0].error_code, found[0].node_id)
-        } else {
-            let reply = self.call(message!(FindCoordinatorRequest { key: "one".into() }));
-            (reply.error_code, reply.node_id)
-        };
-        let has_groups = topic_names(&mut self.connection).contains(&"__consumer_offsets".into());
-        let answer = (ErrorCode(error), node_id);
-        let found = has_groups && answer == (ErrorCode::NONE, 1);
-        assert!(found || answer == (ErrorCode::COORDINATOR_NOT_AVAILABLE, -1), "{answer:?}");
-    }
-
     fn api_versions(mut self) {
         let reply = self.call(api_versions(self.version));
         assert_eq!(reply.error_code, 0);

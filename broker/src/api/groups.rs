@@ -1,0 +1,132 @@
+//! The requests of a group's members, and the way of any request to its group's shard.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use larch_coordinator::Now;
+use larch_coordinator::groups::{self as machine, Caller, Groups, Refusable, Waiter};
+use larch_protocol::wire::find_coordinator_response::Coordinator;
+use larch_protocol::wire::{FindCoordinatorRequest, FindCoordinatorResponse, StrBytes};
+use larch_protocol::{ErrorCode, frame, message};
+
+use super::{Answer, Client, decode, encode};
+use crate::broker::Broker;
+use crate::groups::{self, shard_of};
+use crate::net::Frame;
+
+const GROUP_KEY: i8 = 0;
+/// How many groups of one request are asked about at a time.
+const AT_ONCE: usize = 256;
+
+pub async fn find_coordinator(
+    client: Arc<Client>,
+    request: FindCoordinatorRequest,
+    version: i16,
+) -> FindCoordinatorResponse {
+    let leaders = match request.key_type {
+        GROUP_KEY => groups::find(&client.broker).await.map_err(|rejection| {
+            StrBytes::from(format!("cannot create {}: {:.1000}", groups::TOPIC, rejection.message))
+        }),
+        _ => Err("Larch coordinates nothing but consumer groups".into()),
+    };
+    let image = client.broker.image();
+    let find = |key: StrBytes| {
+        let leader = leaders.as_ref().ok().and_then(|all| *all.get(shard_of(&key).0 as usize)?);
+        let found = leader.and_then(|it| Some((it, image.broker(it)?.listener(&client.listener)?)));
+        match found {
+            Some((node, at)) => message!(Coordinator {
+                key,
+                node_id: node.to_wire(),
+                host: at.host.as_str().into(),
+                port: at.port.into(),
+                error_message: None,
+            }),
+            None => message!(Coordinator {
+                key,
+                node_id: -1,
+                port: -1,
+                error_code: ErrorCode::COORDINATOR_NOT_AVAILABLE.0,
+                error_message: leaders.as_ref().err().cloned(),
+            }),
+        }
+    };
+    if version >= 4 {
+        let coordinators = request.coordinator_keys.into_iter().map(find).collect();
+        return message!(FindCoordinatorResponse { coordinators });
+    }
+    let Coordinator { node_id, host, port, error_code, error_message, .. } = find(request.key);
+    message!(FindCoordinatorResponse { node_id, host, port, error_code, error_message })
+}
+
+/// For a request that its group answers at once.
+pub fn to_group<R>(
+    client: Arc<Client>,
+    frame: Frame,
+    step: fn(&mut Groups, Now, &Caller, &R) -> R::Response,
+) -> Result<Answer, String>
+where
+    R: Refusable<Response: Send + 'static> + Send + Sync + 'static,
+{
+    let (head, caller) = (frame.head, caller(&client, &frame));
+    let request = Arc::new(decode::<R>(frame)?);
+    Ok(Box::pin(async move {
+        let sent = request.clone();
+        let step = move |groups: &mut Groups, now| step(groups, now, &caller, &sent);
+        let response = groups::ask(&client.broker, shard_of(request.group()), step).await;
+        encode(head, &response.unwrap_or_else(|code| request.refusal(code)))
+    }))
+}
+
+/// For one that may wait for other members. As on Kafka, so does all behind it on its connection.
+pub fn to_rebalance<R>(
+    client: Arc<Client>,
+    frame: Frame,
+    step: fn(&mut Groups, Now, &Caller, &R, Waiter),
+) -> Result<Answer, String>
+where
+    R: Refusable<Response: TryFrom<machine::Answer>> + Send + Sync + 'static,
+{
+    let (head, caller) = (frame.head, caller(&client, &frame));
+    let request = Arc::new(decode::<R>(frame)?);
+    Ok(Box::pin(async move {
+        let sent = request.clone();
+        let step =
+            move |groups: &mut Groups, now, waiter| step(groups, now, &caller, &sent, waiter);
+        let answer = groups::wait_for(&client.broker, shard_of(request.group()), step).await;
+        let response = answer.and_then(|it| it.try_into().or(Err(ErrorCode::UNKNOWN_SERVER_ERROR)));
+        encode(head, &response.unwrap_or_else(|code| request.refusal(code)))
+    }))
+}
+
+fn caller(client: &Client, frame: &Frame) -> Caller {
+    // Kafka's tools expect the slash, which is how Java writes an address without a name.
+    let (host, version) = (format!("/{}", client.address), frame.head.version);
+    Caller { client_id: frame::client_id(&frame.bytes).to_owned(), host, version }
+}
+
+/// Runs `step` for each of `items` on the shard of its group. A group that is named again is left
+/// out, or a small request could ask for a reply of any size.
+pub(super) async fn each_group<I: Send + 'static, T: Send + 'static>(
+    broker: &Broker,
+    items: Vec<I>,
+    group: fn(&I) -> &StrBytes,
+    step: fn(&mut Groups, Now, &I) -> Result<T, ErrorCode>,
+) -> Vec<(StrBytes, Result<T, ErrorCode>)> {
+    let (mut seen, mut outcomes, mut asked) = (HashSet::new(), Vec::new(), Vec::new());
+    for item in items {
+        let name = group(&item).clone();
+        if seen.insert(name.clone()) {
+            asked.push(async move {
+                let step = move |groups: &mut Groups, now| step(groups, now, &item);
+                let outcome = groups::ask(broker, shard_of(&name), step).await;
+                (name, outcome.flatten())
+            });
+        }
+        if asked.len() == AT_ONCE {
+            outcomes.extend(join_all(std::mem::take(&mut asked)).await);
+        }
+    }
+    outcomes.extend(join_all(asked).await);
+    outcomes
+}

@@ -1,0 +1,94 @@
+//! Which topics a group's names and patterns stand for, and the epochs that follow from that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use larch_protocol::TopicId;
+use regex::bytes::{Regex, RegexBuilder};
+
+use crate::groups::record::Head;
+use crate::groups::turn::Turn;
+use crate::groups::{Catalog, PATTERN_BYTES_MAX};
+
+const COMPILED_BYTES_MAX: usize = 1 << 20;
+
+/// The topics that each of a group's patterns matched in one catalog.
+pub(in crate::groups) struct Matches {
+    catalog_version: u64,
+    by_pattern: BTreeMap<String, Vec<TopicId>>,
+}
+
+/// As in Kafka, a pattern must match the whole name. Names are ASCII.
+pub(super) fn compile(pattern: &str) -> Result<Regex, String> {
+    if pattern.len() > PATTERN_BYTES_MAX {
+        return Err(format!("the pattern is longer than {PATTERN_BYTES_MAX} bytes"));
+    }
+    let build = |pattern: &str| {
+        let built =
+            RegexBuilder::new(pattern).unicode(false).size_limit(COMPILED_BYTES_MAX).build();
+        built.map_err(|cause| format!("{:.2000}", cause.to_string()))
+    };
+    // Alone first, or `a)(b` would pass.
+    build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")))
+}
+
+fn matching(pattern: &str, catalog: &Catalog) -> Vec<TopicId> {
+    let Ok(regex) = compile(pattern) else { return Vec::new() };
+    let topics = catalog.topics().filter(|(name, ..)| regex.is_match(name.as_bytes()));
+    topics.map(|(_, id, _)| id).collect()
+}
+
+impl Turn<'_> {
+    /// Starts a new epoch, since members or their subscriptions have changed.
+    pub(in crate::groups) fn next_epoch(&mut self) {
+        let topics = self.subscribed_topics();
+        self.begin_epoch(topics);
+    }
+
+    /// Starts a new epoch if the subscribed topics have changed.
+    pub(super) fn follow_topics(&mut self) {
+        if self.current_matches().is_none() {
+            let topics = self.subscribed_topics();
+            if self.group().consumer_head().is_none_or(|head| head.topics != topics) {
+                self.begin_epoch(topics);
+            }
+        }
+    }
+
+    fn begin_epoch(&mut self, topics: BTreeMap<TopicId, u32>) {
+        let mut head = self.consumer_head();
+        (head.epoch, head.topics) = (head.epoch.saturating_add(1), topics);
+        if self.group().is_empty() {
+            (head.assignment_epoch, head.emptied_ms) = (head.epoch, self.now.wall_ms);
+        }
+        self.put_head(Head::Consumer(head));
+    }
+
+    fn subscribed_topics(&mut self) -> BTreeMap<TopicId, u32> {
+        let ids: BTreeSet<_> = self.subscriptions().into_iter().flatten().collect();
+        let catalog = &self.all.catalog;
+        ids.into_iter().filter_map(|id| catalog.topic(catalog.name(id)?)).collect()
+    }
+
+    fn current_matches(&mut self) -> Option<&mut Matches> {
+        self.live.matches.as_mut().filter(|it| it.catalog_version == self.all.catalog_version)
+    }
+
+    /// Each member's topics, in the members' order.
+    pub(super) fn subscriptions(&mut self) -> Vec<BTreeSet<TopicId>> {
+        let known = self.current_matches().map(|it| std::mem::take(&mut it.by_pattern));
+        let (mut known, mut by_pattern) = (known.unwrap_or_default(), BTreeMap::new());
+        let catalog = &self.all.catalog;
+        let each = self.group().consumers.values().map(|member| {
+            let named = member.topics.iter().filter_map(|name| catalog.topic(name));
+            let mut topics: BTreeSet<_> = named.map(|(id, _)| id).collect();
+            if let Some(pattern) = &member.pattern {
+                let find = || known.remove(pattern).unwrap_or_else(|| matching(pattern, catalog));
+                topics.extend(by_pattern.entry(pattern.clone()).or_insert_with(find).iter());
+            }
+            topics
+        });
+        let each = each.collect();
+        self.live.matches = Some(Matches { catalog_version: self.all.catalog_version, by_pattern });
+        each
+    }
+}

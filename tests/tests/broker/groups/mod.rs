@@ -1,0 +1,10 @@
+//! Consumer groups, over raw connections.
+
+mod classic;
+mod consumer;
+mod internal_topic;
+mod migration;
+mod offsets;
+mod operation;
+mod support;
+pub mod versions;
