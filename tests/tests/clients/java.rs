@@ -35,17 +35,21 @@ fn assert_says(output: &str, phrases: &[&str]) {
 
 #[test]
 fn the_console_producer_and_consumer_round_trip_over_plaintext() {
-    console_round_trip(Transport::Plain);
+    console_round_trip(&Larch::start(), Transport::Plain);
 }
 
 #[test]
 fn the_console_producer_and_consumer_round_trip_over_tls() {
-    console_round_trip(Transport::Tls);
+    console_round_trip(&Larch::start(), Transport::Tls);
 }
 
-fn console_round_trip(transport: Transport) {
-    let larch = Larch::start();
-    larch.connect().create_topic("t", 1, &[]);
+#[test]
+fn the_console_producer_and_consumer_round_trip_on_three_nodes() {
+    console_round_trip(&three_nodes().start(), Transport::Plain);
+}
+
+fn console_round_trip(larch: &dyn Broker, transport: Transport) {
+    larch.create_topic("t", 1, &[]);
     // Headers, key and value, as both tools write them.
     let lines = ["twice:1,none:null,twice:\tkey\tcaf\u{e9}", "h:\tnull\t", "h:\t\tnull"];
     let header = |name: &str, value| (name.to_owned(), value);
@@ -61,18 +65,18 @@ fn console_round_trip(transport: Transport) {
 
     let mut printed = String::new();
     for codec in Codec::ALL {
-        let (start, offset) = (now_ms(), larch.connect().offsets("t", 0).end);
+        let (start, offset) = (now_ms(), larch.connect_to_leader("t", 0).offsets("t", 0).end);
         let reading = ["parse.key=true", "parse.headers=true", "null.marker=null"];
         tool(
             "ConsoleProducer",
-            &larch,
+            larch,
             transport,
             &format!("--topic t --compression-codec {codec}"),
         )
         .args(reading.iter().flat_map(|property| ["--reader-property", property]))
         .run_with(lines.join("\n"))
         .success();
-        let batches = larch.connect().fetch("t", 0, offset).records.unwrap();
+        let batches = larch.connect_to_leader("t", 0).fetch("t", 0, offset).records.unwrap();
         for header in headers_in(&batches) {
             assert_eq!(header.codec().unwrap(), codec);
             assert!(header.producer.is_some(), "Java's producer is idempotent by default");
@@ -86,7 +90,7 @@ fn console_round_trip(transport: Transport) {
 
     let printing = ["print.timestamp=true", "print.key=true", "print.headers=true"];
     let arguments = "--topic t --partition 0 --offset earliest --max-messages 15";
-    let consumed = tool("consumer.ConsoleConsumer", &larch, transport, arguments)
+    let consumed = tool("consumer.ConsoleConsumer", larch, transport, arguments)
         .args(printing.iter().flat_map(|property| ["--formatter-property", property]))
         .run()
         .success();

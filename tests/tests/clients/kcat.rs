@@ -1,31 +1,27 @@
 //! kcat, whose Debian build has an older librdkafka than the other clients here.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use larch_protocol::compression::Codec;
 use larch_protocol::now_ms;
 use larch_tests::raw::{Record, batch, batch_of, headers_in};
+use larch_tests::tools::kcat;
 use larch_tests::{Broker, Larch, Process, Run, Transport, wait_until};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn kcat(broker: &dyn Broker, transport: Transport, arguments: &str) -> Command {
-    let mut kcat = Command::new("kcat");
-    // A config file in the user's home could name other brokers.
-    kcat.args(["-F", "/dev/null", "-b", &broker.address(transport)]);
-    if transport == Transport::Tls {
-        kcat.args(["-X", "security.protocol=ssl", "-X"]);
-        kcat.arg(format!("ssl.ca.location={}", broker.ca().display()));
-    }
-    kcat.args(arguments.split(' '));
-    kcat
+#[test]
+fn kcat_round_trips() {
+    round_trip(&Larch::start());
 }
 
 #[test]
-fn kcat_round_trips() {
-    let larch = Larch::start();
+fn kcat_round_trips_on_three_nodes() {
+    round_trip(&three_nodes().start());
+}
+
+fn round_trip(larch: &dyn Broker) {
     let padding = compressible();
     let headers = [("twice", bytes(&padding)), ("null", None), ("twice", bytes(""))];
     let headers = Vec::from(headers.map(|(name, value)| (name.to_owned(), value)));
@@ -37,16 +33,16 @@ fn kcat_round_trips() {
     for transport in Transport::BOTH {
         for codec in Codec::ALL {
             let topic = &format!("{}-{codec}", transport.name());
-            larch.connect().create_topic(topic, 1, &[]);
+            larch.create_topic(topic, 1, &[]);
             let start = now_ms();
-            kcat(&larch, transport, &format!("-P -t {topic} -X compression.codec={codec} -K : -Z"))
+            kcat(larch, transport, &format!("-P -t {topic} -X compression.codec={codec} -K : -Z"))
                 .args(["-H", &format!("twice={padding}"), "-H", "null", "-H", "twice="])
                 .run_with("key:caf\u{e9}\n:no key\nno value:\n")
                 .success();
-            let stored = stored_as(&larch, topic, codec);
+            let stored = stored_as(larch, topic, codec);
             assert_written_since(start, &stored, &expected);
 
-            let output = kcat(&larch, transport, &format!("-C -t {topic} -c 3 -J")).run().success();
+            let output = kcat(larch, transport, &format!("-C -t {topic} -c 3 -J")).run().success();
             let read = output
                 .text()
                 .lines()

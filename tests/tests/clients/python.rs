@@ -11,21 +11,39 @@ use crate::support::*;
 #[test]
 fn confluent_kafka_round_trips() {
     for transport in Transport::BOTH {
-        round_trip("confluent-kafka", transport, &sample());
+        round_trip("confluent-kafka", &Larch::start(), transport, &sample());
+    }
+}
+
+#[test]
+fn confluent_kafka_round_trips_on_three_nodes() {
+    for transport in Transport::BOTH {
+        round_trip("confluent-kafka", &three_nodes().start(), transport, &sample());
     }
 }
 
 #[test]
 fn kafka_python_round_trips() {
-    // It refuses to send a null header value, or a record with neither key nor value.
+    for transport in Transport::BOTH {
+        round_trip("kafka-python", &Larch::start(), transport, &sample_for_kafka_python());
+    }
+}
+
+#[test]
+fn kafka_python_round_trips_on_three_nodes() {
+    for transport in Transport::BOTH {
+        round_trip("kafka-python", &three_nodes().start(), transport, &sample_for_kafka_python());
+    }
+}
+
+/// It refuses to send a null header value, or a record with neither key nor value.
+fn sample_for_kafka_python() -> Vec<Record> {
     let mut records = sample();
     records.retain(|record| record.key.is_some() || record.value.is_some());
     for record in &mut records {
         record.headers.retain(|(_, value)| value.is_some());
     }
-    for transport in Transport::BOTH {
-        round_trip("kafka-python", transport, &records);
-    }
+    records
 }
 
 /// Every pairing of null, empty and binary keys and values, with times out of order.
@@ -44,10 +62,9 @@ fn sample() -> Vec<Record> {
     (0..9).map(record).chain([large]).collect()
 }
 
-fn round_trip(client: &str, transport: Transport, records: &[Record]) {
-    let larch = Larch::start();
+fn round_trip(client: &str, larch: &dyn Broker, transport: Transport, records: &[Record]) {
     for codec in Codec::ALL {
-        larch.connect().create_topic(codec.name(), 1, &[]);
+        larch.create_topic(codec.name(), 1, &[]);
     }
     let sent: Value =
         records.iter().map(|r| json!([r.timestamp, r.key, r.value, r.headers])).collect();
@@ -61,7 +78,7 @@ fn round_trip(client: &str, transport: Transport, records: &[Record]) {
     let output = script("round_trip.py").run_with(job.to_string()).success();
     let read: Value = serde_json::from_slice(&output.stdout).unwrap();
     for codec in Codec::ALL {
-        assert!(stored_as(&larch, codec.name(), codec) == records, "{codec} was stored changed");
+        assert!(stored_as(larch, codec.name(), codec) == records, "{codec} was stored changed");
         assert!(read[codec.name()] == sent, "{codec} over {transport:?} was read changed");
     }
 }

@@ -3,9 +3,15 @@
 use std::process::Command;
 
 use larch_protocol::compression::Codec;
-use larch_tests::Broker;
 use larch_tests::locate::{checkout, python};
 use larch_tests::raw::{Record, headers_in};
+use larch_tests::{Broker, Cluster, ClusterBuilder, UNHURRIED};
+
+/// Three voters, whose topics get three replicas. No slow moment moves a leader, since a producer
+/// that is not idempotent would then repeat records.
+pub fn three_nodes() -> ClusterBuilder {
+    Cluster::builder(3).toml(UNHURRIED).toml("topics.replication_factor = 3")
+}
 
 /// Some clients send a batch as it is unless compression shrinks it, so records carry this.
 pub fn compressible() -> String {
@@ -20,7 +26,7 @@ pub fn bytes(text: &str) -> Option<Vec<u8>> {
 /// The records in a topic's first partition, after checking that every batch is in `codec`.
 #[track_caller]
 pub fn stored_as(broker: &dyn Broker, topic: &str, codec: Codec) -> Vec<Record> {
-    let mut connection = broker.connect();
+    let mut connection = broker.connect_to_leader(topic, 0);
     for header in headers_in(&connection.read_batches(topic, 0)) {
         assert_eq!(header.codec().unwrap(), codec, "in {topic}");
     }

@@ -29,7 +29,7 @@ fn two_wiped_voters_form_no_cluster_and_recover_quorum_reuses_no_number() {
     cluster[1].restart();
     producer_ids.extend([producer_id(&cluster[1]), producer_id(&cluster[2])]);
     for _ in 0..3 {
-        admin_until(0, &cluster[1], &format!("partition elect {SPREAD}:0"));
+        admin_until(0, &cluster[1], &format!("partition elect {SPREAD}:0 --leader 1"));
     }
     let epochs = leader_epochs(&cluster[1]);
     for id in [1, 2] {

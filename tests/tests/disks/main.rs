@@ -13,6 +13,7 @@ mod offline;
 mod operator;
 mod reads;
 mod records;
+mod replicated;
 mod returns;
 mod revival;
 mod rig;

@@ -1,0 +1,11 @@
+//! Replicated partitions on real processes, whose links are cut and who pause, die and lose disks.
+//! The tests that need a failing disk or a power cut are in `disks/replicated`.
+
+mod copies;
+mod divergence;
+mod in_sync;
+mod leaders;
+mod moves;
+mod refusals;
+mod support;
+mod wiped;
