@@ -115,6 +115,10 @@ impl Log {
         if derived.producers.end.max(derived.epochs.end) > end {
             // They were saved after a sync, so only damage can have taken their batches.
             derived = Derived::none(manifest.generation);
+            // Left on disk, they would pass for an account of the next batches at those offsets.
+            trim::remove(&location, Producers::NAME)?;
+            trim::remove(&location, EpochCache::NAME)?;
+            files::sync_folder(&*location.disk, location.folder())?;
             replay(&location, &segments, &mut derived, now_ms)?;
             location.unsaved.store(true, SeqCst);
         }
