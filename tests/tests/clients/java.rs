@@ -35,20 +35,21 @@ fn assert_says(output: &str, phrases: &[&str]) {
 
 #[test]
 fn the_console_producer_and_consumer_round_trip_over_plaintext() {
-    console_round_trip(&Larch::start(), Transport::Plain);
+    console_round_trip(&Larch::start(), Transport::Plain, &Codec::ALL);
 }
 
 #[test]
 fn the_console_producer_and_consumer_round_trip_over_tls() {
-    console_round_trip(&Larch::start(), Transport::Tls);
+    console_round_trip(&Larch::start(), Transport::Tls, &Codec::ALL);
 }
 
 #[test]
 fn the_console_producer_and_consumer_round_trip_on_three_nodes() {
-    console_round_trip(&three_nodes().start(), Transport::Plain);
+    // Each codec costs a JVM, and followers copy batches without looking inside.
+    console_round_trip(&three_nodes().start(), Transport::Plain, &[Codec::Lz4]);
 }
 
-fn console_round_trip(larch: &dyn Broker, transport: Transport) {
+fn console_round_trip(larch: &dyn Broker, transport: Transport, codecs: &[Codec]) {
     larch.create_topic("t", 1, &[]);
     // Headers, key and value, as both tools write them.
     let lines = ["twice:1,none:null,twice:\tkey\tcaf\u{e9}", "h:\tnull\t", "h:\t\tnull"];
@@ -64,7 +65,7 @@ fn console_round_trip(larch: &dyn Broker, transport: Transport) {
         expected.map(|(headers, key, value)| Record { timestamp: 0, key, value, headers });
 
     let mut printed = String::new();
-    for codec in Codec::ALL {
+    for &codec in codecs {
         let (start, offset) = (now_ms(), larch.connect_to_leader("t", 0).offsets("t", 0).end);
         let reading = ["parse.key=true", "parse.headers=true", "null.marker=null"];
         tool(
@@ -89,7 +90,8 @@ fn console_round_trip(larch: &dyn Broker, transport: Transport) {
     }
 
     let printing = ["print.timestamp=true", "print.key=true", "print.headers=true"];
-    let arguments = "--topic t --partition 0 --offset earliest --max-messages 15";
+    let count = lines.len() * codecs.len();
+    let arguments = &format!("--topic t --partition 0 --offset earliest --max-messages {count}");
     let consumed = tool("consumer.ConsoleConsumer", larch, transport, arguments)
         .args(printing.iter().flat_map(|property| ["--formatter-property", property]))
         .run()
