@@ -40,7 +40,8 @@ pub async fn recover_quorum(file: &Path, confirmed: bool) -> anyhow::Result<()> 
     let options = larch_controller::Options::new(Arc::new(RealDisk), &config.metadata_dir, node);
     larch_controller::recover_quorum(options).await?;
     eprintln!(
-        "node {node} is now the only voter; start it, then add others with `cluster voter add`"
+        "node {node} is now the only voter; start it, then add others with `cluster voter add`. \
+         Its partitions take writes, and show their newest records, once enough replicas are in sync"
     );
     Ok(())
 }
