@@ -3,6 +3,7 @@
 mod crashes;
 mod damage;
 mod directory;
+mod following;
 mod model;
 mod moves;
 mod properties;
