@@ -1,0 +1,183 @@
+//! The invariants. A failure's message begins with the one that was broken.
+
+use std::collections::BTreeMap;
+
+use larch_protocol::batch::Header;
+use larch_protocol::{LeaderEpoch, Offset};
+use larch_storage::log::Appended;
+
+use crate::clients::batch_id;
+use crate::stored::Stored;
+use crate::world::{World, node_id, node_index};
+
+const NO_LOSS: &str = "no acknowledged record is lost or moved";
+
+/// What has happened to a partition, as no single replica knows it.
+#[derive(Default)]
+pub struct History {
+    /// Every batch that a high watermark has passed, from offset zero.
+    committed: Vec<Header>,
+    /// Where each of them is, by its id.
+    places: BTreeMap<i64, Offset>,
+    /// How far the leader of each epoch has committed.
+    reached: BTreeMap<LeaderEpoch, Offset>,
+    /// The lineage of the log that has led in each epoch.
+    leaders: BTreeMap<LeaderEpoch, u64>,
+    /// The highest start that a client has asked for.
+    pub trimmed: Offset,
+    /// It does not sync its appends, and every copy that counts has lost its page cache. So its
+    /// records are promised no longer, and all else still is.
+    pub is_waived: bool,
+}
+
+impl History {
+    pub fn end(&self) -> Offset {
+        self.committed.last().map_or(Offset(0), Header::end_offset)
+    }
+
+    fn at(&self, base: Offset) -> Option<&Header> {
+        let found = self.committed.binary_search_by_key(&base, |it| it.base_offset);
+        found.ok().map(|at| &self.committed[at])
+    }
+
+    /// Compares a replica's batches with the committed ones, and adds those that it has just
+    /// committed as the leader of an epoch.
+    fn compare(&mut self, stored: &mut Stored, committed: Offset, leads: Option<LeaderEpoch>) {
+        while let Some(&next) = stored.batches.get(stored.agreed) {
+            if let Some(epoch) = leads
+                && next.base_offset == self.end()
+                && next.end_offset() <= committed
+            {
+                let first = self.places.insert(next.base_timestamp, next.base_offset);
+                assert!(first.is_none(), "no batch is stored twice: {next:?} is also at {first:?}");
+                self.committed.push(next);
+                self.reached.insert(epoch, next.end_offset());
+            }
+            if self.at(next.base_offset) != Some(&next) {
+                return;
+            }
+            stored.agreed += 1;
+        }
+    }
+}
+
+impl World {
+    pub fn check_partition(&mut self, p: usize) {
+        (0..self.nodes.len()).for_each(|n| self.check_replica(n, p));
+        self.review_harms(p);
+    }
+
+    pub fn check_replica(&mut self, n: usize, p: usize) {
+        let (partition, node) = (self.partition(p), &self.nodes[n]);
+        let member = partition.replica(node_id(n)).filter(|it| partition.is_member(it.node));
+        let vouched = member.filter(|it| !it.doubted).and_then(|it| it.dir);
+        let vouched = node.dirs.iter().position(|dir| Some(dir.id) == vouched);
+
+        let (node, history) = (&mut self.nodes[n], &mut self.histories[p]);
+        let Some(seat) = node.process.as_mut().and_then(|it| it.seats[p].as_mut()) else { return };
+        let leads = seat.machine.leading().map(|(epoch, _)| epoch);
+        // A stranded leader serves nobody, and still commits what its followers store.
+        let commits = leads.or(seat.led.filter(|_| seat.machine.is_stranded()));
+        seat.led = commits;
+        if let Some(epoch) = leads {
+            let first = *history.leaders.entry(epoch).or_insert(seat.lineage);
+            assert!(first == seat.lineage, "one leader per epoch: n{n} p{p} is {epoch}'s second");
+        }
+        let is_open = seat.log.check_open().is_ok();
+        if is_open {
+            seat.stored.catch_up(&node.dirs[seat.d].disk, p, &seat.log);
+        }
+        let is_vouched_for = is_open && vouched == Some(seat.d) && !seat.log.is_doubted();
+        if is_vouched_for {
+            self.harms.remove(&(p, n));
+        }
+        if history.is_waived {
+            return;
+        }
+        let (standing, end_before) = (seat.log.standing(), history.end());
+        history.compare(&mut seat.stored, standing.committed, commits);
+        let (agreed, end) = (seat.stored.agreed_end(), history.end());
+        assert!(
+            standing.start <= history.trimmed,
+            "{NO_LOSS}: n{n} p{p} has trimmed to {standing:?}"
+        );
+        if is_open {
+            assert!(
+                standing.committed <= agreed.max(standing.start),
+                "replicas agree below the high watermark: n{n} p{p} to {agreed}: {standing:?}"
+            );
+            let owed =
+                leads.and_then(|epoch| history.reached.range(..=epoch).map(|it| *it.1).max());
+            assert!(owed <= Some(agreed), "{NO_LOSS}: n{n} leads p{p} with {agreed} of {owed:?}");
+        }
+        if is_vouched_for {
+            assert!(
+                agreed.min(standing.stored_end) >= end,
+                "{NO_LOSS}: n{n} may lead p{p}, and has {agreed} of {end}: {standing:?}"
+            );
+        }
+        if end > end_before {
+            self.check_partition(p);
+        }
+    }
+
+    pub fn check_acknowledgement(&mut self, p: usize, id: i64, Appended { base, .. }: Appended) {
+        self.count("acknowledged batch");
+        let history = &self.histories[p];
+        let place = history.places.get(&id);
+        let is_kept = history.is_waived || place == Some(&base);
+        assert!(
+            is_kept,
+            "{NO_LOSS}: p{p} acknowledges batch {id} at {base}, and it is at {place:?}"
+        );
+    }
+
+    /// A log may forget a trimmed batch. So no trim passes one that its producer still retries, and
+    /// no request is slow enough to arrive after its batch has been trimmed.
+    pub fn trimmable(&self, p: usize) -> Offset {
+        let (history, retried) = (&self.histories[p], &self.clients.producers[p].unacknowledged);
+        let places = retried.iter().filter_map(|batch| history.places.get(&batch_id(batch)));
+        places.copied().fold(history.end(), Offset::min)
+    }
+
+    pub fn is_trimmed(&self, p: usize, id: i64) -> bool {
+        let history = &self.histories[p];
+        !history.is_waived && history.places.get(&id).is_some_and(|&base| base < history.trimmed)
+    }
+
+    /// What keeps a partition from being whole again, if anything does.
+    pub fn unsettled(&mut self, p: usize) -> Option<String> {
+        let partition = self.partition(p).clone();
+        if !self.clients.producers[p].unacknowledged.is_empty() {
+            return Some(format!("every partition takes writes again: p{p} is {partition:?}"));
+        }
+        let is_changing = partition.reassignment.is_some()
+            || partition.replicas.iter().any(|it| it.moving.is_some());
+        if partition.trusted().count() < partition.replicas.len() || is_changing {
+            return Some(format!("the in-sync set fills: p{p} is {partition:?}"));
+        }
+        let (leader, trimmed) = (node_index(partition.leader?), self.histories[p].trimmed);
+        let mut view = |n| {
+            let seat = self.seat(n, p).filter(|seat| seat.log.check_open().is_ok())?;
+            let (standing, batches) = (seat.log.standing(), seat.stored.from(trimmed).to_vec());
+            let from = |it: &Header| it.base_offset.max(trimmed);
+            let epochs_fit =
+                batches.iter().all(|it| seat.log.epoch_at(from(it)) == it.leader_epoch);
+            Some((standing, batches)).filter(|_| epochs_fit && standing.committed == standing.end)
+        };
+        let led = view(leader);
+        partition.nodes().map(node_index).find_map(|n| match (view(n), &led) {
+            (Some((own, batches)), Some((led, same)))
+                if batches == *same && own.end == led.end && own.start >= led.start =>
+            {
+                None
+            }
+            (own, led) => {
+                let [own, led] = [own.as_ref(), led.as_ref()].map(|it| it.map(|it| it.0));
+                Some(format!(
+                    "all replicas become equal: n{n} p{p} has {own:?}, its leader {led:?}"
+                ))
+            }
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Runs many seeds. `LARCH_SEED=7` runs one and prints its trace; `LARCH_SEEDS=0..20000` a range.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::chaos::{self, FAULTS};
+use crate::world::{Counts, World};
+
+const SEEDS: Range<u64> = 0..600;
+
+/// What must happen in those seeds, besides each kind of fault.
+const EXERCISED: &[&str] = &[
+    "acknowledged batch",
+    "broken connection",
+    "crash within an operation",
+    "directory revived",
+    "disk error",
+    "disk replaced",
+    "doubt recorded",
+    "election from the eligible set",
+    "election from the in-sync set",
+    "election of a doubted replica",
+    "election of a last member",
+    "election without an absent member",
+    "fencing",
+    "five batches in flight",
+    "in-sync set grew",
+    "in-sync set shrank",
+    "late proposal",
+    "log reopened in place",
+    "long delay",
+    "lost answer",
+    "lost proposal",
+    "missing replica reported",
+    "move handed over",
+    "move set back",
+    "power cut within an operation",
+    "reassignment cancelled",
+    "reassignment finished",
+    "replica folder lost",
+    "restart at the leader's start",
+    "retry of a stored batch",
+    "rot in committed records",
+    "stale region",
+    "stranded leader",
+    "trim",
+    "trim by a follower",
+    "truncation",
+    "write with acks=1",
+    "write without room",
+];
+
+/// The world as the run left it, and whether all went well.
+fn run(seed: u64, traced: bool) -> (World, bool) {
+    let mut world = World::new(chaos::setup(seed, traced));
+    let passed = catch_unwind(AssertUnwindSafe(|| world.suffer())).is_ok();
+    (world, passed)
+}
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let number = |text: &str| text.parse::<u64>().expect("a seed is a number");
+    if let Ok(seed) = std::env::var("LARCH_SEED") {
+        return Some(number(&seed)..number(&seed) + 1);
+    }
+    let range = std::env::var("LARCH_SEEDS").ok()?;
+    let (first, end) = range.split_once("..").expect("LARCH_SEEDS is a range, as in 0..20000");
+    Some(number(first)..number(end))
+}
+
+#[test]
+fn random_faults_break_no_invariant() {
+    let (seeds, mut counts) = (chosen_seeds().unwrap_or(SEEDS), Counts::new());
+    assert!(!seeds.is_empty(), "{seeds:?} holds no seed");
+    for seed in seeds.clone() {
+        let (world, passed) = run(seed, seeds.end - seeds.start == 1);
+        if let Some(trace) = &world.trace {
+            println!("{:?}\n{}", world.topics, trace.join("\n"));
+        }
+        assert!(
+            passed,
+            "seed {seed} failed at {} ms; replay it with\n\
+             LARCH_SEED={seed} cargo test --workspace --test simulation random -- --nocapture",
+            world.schedule.now_ms
+        );
+        world.counts.iter().for_each(|(what, count)| *counts.entry(what).or_default() += count);
+    }
+    println!("seeds {seeds:?} exercised {counts:#?}");
+    if seeds.start == SEEDS.start && seeds.end >= SEEDS.end {
+        let wanted = EXERCISED.iter().copied().chain(FAULTS.map(|(name, _)| name));
+        let missed: Vec<_> = wanted.filter(|what| !counts.contains_key(what)).collect();
+        assert!(missed.is_empty(), "no seed exercised {missed:?}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_every_time() {
+    let trace = |seed| run(seed, true).0.trace.unwrap();
+    for seed in 0..10 {
+        assert!(trace(seed) == trace(seed), "seed {seed} ran in two ways");
+    }
+    assert!(trace(0) != trace(1));
+}
