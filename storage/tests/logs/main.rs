@@ -4,6 +4,7 @@ mod compaction;
 mod crashes;
 mod damage;
 mod directory;
+mod following;
 mod model;
 mod moves;
 mod properties;
