@@ -18,6 +18,7 @@ pub struct Metrics {
     pub connections: Gauge,
     pub waiting_fetches: Gauge,
     pub produce_bytes: Counter,
+    pub fetch_partition_looks: Counter,
     fetch_bytes: Family<Labels, Counter>,
     requests: Family<[(&'static str, &'static str); 1], Counter>,
     failures: Family<Labels, Counter>,
@@ -48,9 +49,9 @@ impl Drop for Counted<'_> {
     }
 }
 
-/// The encoder writes label values as they are.
+/// The encoder escapes the value.
 pub fn label(name: &'static str, value: &str) -> (&'static str, String) {
-    (name, value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    (name, value.to_owned())
 }
 
 pub fn partition_labels(topic: &str, index: PartitionIndex) -> Labels {
@@ -96,6 +97,11 @@ pub async fn render(broker: &Broker) -> String {
     }
     all.register("requests", "Requests read", metrics.requests.clone());
     all.register("produce_bytes", "Bytes of batches admitted", metrics.produce_bytes.clone());
+    all.register(
+        "fetch_partition_looks",
+        "Times that a fetch looked at a partition",
+        metrics.fetch_partition_looks.clone(),
+    );
     all.register("fetch_bytes", "Bytes of batches sent", metrics.fetch_bytes.clone());
     all.register("connections", "Open client connections", metrics.connections.clone());
     all.register(

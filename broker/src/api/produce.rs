@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use larch_controller::AllocateProducerIds;
-use larch_protocol::wire::produce_response::{PartitionProduceResponse, TopicProduceResponse};
+use larch_protocol::wire::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
 use larch_protocol::wire::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, StrBytes,
 };
@@ -19,6 +21,8 @@ use crate::replica::{Refusal, Written};
 /// How many partitions one request may name, and what each costs until it has been answered.
 const ENTRIES_MAX: usize = 65_536;
 const ENTRY_BYTES: usize = 512;
+/// How many bad records one reply names.
+const NAMED_MAX: usize = 1000;
 const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
 /// Kafka never times a local write out, so a client may send a timeout that no sync could meet.
@@ -59,7 +63,8 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     }
 
     Ok(Box::pin(async move {
-        let _owed = owed;
+        // Older versions cannot name records.
+        let (_owed, mut named) = (owed, if version < 8 { NAMED_MAX } else { 0 });
         let mut responses = Vec::with_capacity(queued.len());
         for (name, partitions) in queued {
             let mut partition_responses = Vec::with_capacity(partitions.len());
@@ -68,7 +73,7 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
                 if let (ACKS_NONE, Err(Refusal { code, .. })) = (acks, &outcome) {
                     return Reply::Close(format!("a Produce with acks=0 failed: {code}"));
                 }
-                partition_responses.push(respond(index, outcome, version));
+                partition_responses.push(respond(index, outcome, version, &mut named));
             }
             responses.push(message!(TopicProduceResponse { name, partition_responses }));
         }
@@ -98,6 +103,7 @@ fn respond(
     index: i32,
     outcome: Result<Written, Refusal>,
     version: i16,
+    named: &mut usize,
 ) -> PartitionProduceResponse {
     match outcome {
         Ok(Written { replica, appended, .. }) => message!(PartitionProduceResponse {
@@ -106,7 +112,7 @@ fn respond(
             log_append_time_ms: appended.append_time_ms.unwrap_or(-1),
             log_start_offset: replica.log.positions().start.to_wire(),
         }),
-        Err(Refusal { code, message }) => message!(PartitionProduceResponse {
+        Err(Refusal { code, message, records }) => message!(PartitionProduceResponse {
             index,
             error_code: match code {
                 // Clients this old do not know the code, and would not retry.
@@ -115,9 +121,26 @@ fn respond(
                 code => code.0,
             },
             base_offset: -1,
+            record_errors: name_records(records, message.as_deref(), named),
             error_message: message.map(Into::into),
         }),
     }
+}
+
+fn name_records(
+    mut records: Vec<u32>,
+    why: Option<&str>,
+    named: &mut usize,
+) -> Vec<BatchIndexAndErrorMessage> {
+    records.truncate(NAMED_MAX - *named);
+    *named += records.len();
+    let name = |index: u32| {
+        message!(BatchIndexAndErrorMessage {
+            batch_index: index as i32,
+            batch_index_error_message: why.map(Into::into)
+        })
+    };
+    records.into_iter().map(name).collect()
 }
 
 /// Without a transactional id a producer always gets a new id, as in Kafka.

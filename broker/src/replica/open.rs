@@ -21,23 +21,25 @@ use crate::dirs::{DirRun, Offline};
 pub struct Refusal {
     pub code: ErrorCode,
     pub message: Option<String>,
+    /// The records of a batch that are to blame, if only some are.
+    pub records: Vec<u32>,
 }
 
 impl Refusal {
     pub fn new(code: ErrorCode, message: impl ToString) -> Refusal {
-        Refusal { code, message: Some(message.to_string()) }
+        Refusal { code, message: Some(message.to_string()), records: Vec::new() }
     }
 }
 
 impl From<ErrorCode> for Refusal {
     fn from(code: ErrorCode) -> Refusal {
-        Refusal { code, message: None }
+        Refusal { code, message: None, records: Vec::new() }
     }
 }
 
 impl From<BatchError> for Refusal {
     fn from(error: BatchError) -> Refusal {
-        Refusal::new(error.code(), error)
+        Refusal { records: error.records().into(), ..Refusal::new(error.code(), error) }
     }
 }
 

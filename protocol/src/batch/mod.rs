@@ -40,6 +40,8 @@ pub enum BatchError {
     UnknownCodec(u8),
     #[error("{0}")]
     Invalid(&'static str),
+    #[error("the topic is compacted, so every record needs a key")]
+    Keyless { indexes: Vec<u32> },
     #[error(transparent)]
     Decompress(#[from] DecompressError),
     #[error("the batch has {bytes} bytes, and the topic's max.message.bytes is {limit_bytes}")]
@@ -52,12 +54,23 @@ pub enum BatchError {
 }
 
 impl BatchError {
+    /// The records that are to blame, by their places in the batch (KIP-467).
+    pub fn records(&self) -> &[u32] {
+        match self {
+            BatchError::Keyless { indexes } => indexes,
+            BatchError::Timestamp { index, .. } => std::slice::from_ref(index),
+            _ => &[],
+        }
+    }
+
     /// The code that a producer gets for this error.
     pub fn code(&self) -> ErrorCode {
         use BatchError::*;
         match self {
             Length(_) | Crc { .. } => ErrorCode::CORRUPT_MESSAGE,
-            Truncated | Magic(_) | UnknownCodec(_) | Invalid(_) => ErrorCode::INVALID_RECORD,
+            Truncated | Magic(_) | UnknownCodec(_) | Invalid(_) | Keyless { .. } => {
+                ErrorCode::INVALID_RECORD
+            }
             Decompress(DecompressError::Corrupt { .. }) => ErrorCode::INVALID_RECORD,
             Decompress(DecompressError::TooLarge { .. }) => ErrorCode::MESSAGE_TOO_LARGE,
             TooLarge { .. } => ErrorCode::MESSAGE_TOO_LARGE,

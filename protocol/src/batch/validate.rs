@@ -7,6 +7,9 @@ use super::{Batch, BatchError, Header, NO_TIMESTAMP, builder};
 use crate::Offset;
 use crate::compression::Codec;
 
+/// An error names no more records than this.
+const NAMED_MAX: usize = 100;
+
 /// What a topic asks of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rules {
@@ -122,14 +125,14 @@ fn check_records(header: &Header, body: &[u8], rules: &Rules, now: i64) -> Resul
         |limit_ms, bounded, unbounded| if limit_ms == i64::MAX { unbounded } else { bounded };
     let earliest = bound(rules.before_max_ms, now.saturating_sub(rules.before_max_ms), i64::MIN);
     let latest = bound(rules.after_max_ms, now.saturating_add(rules.after_max_ms), i64::MAX);
-    let mut newest = NO_TIMESTAMP;
+    let (mut newest, mut keyless) = (NO_TIMESTAMP, Vec::new());
     for (index, record) in (0u32..).zip(header.records(body)) {
         let record = record?;
         if record.offset != Offset(index.into()) {
             return Err(BatchError::Invalid("the records' offsets do not count up from 0"));
         }
-        if rules.keyed && record.key.is_none() {
-            return Err(BatchError::Invalid("the topic is compacted, so every record needs a key"));
+        if rules.keyed && record.key.is_none() && keyless.len() < NAMED_MAX {
+            keyless.push(index);
         }
         if record.headers.clone().any(|(name, _)| str::from_utf8(name).is_err()) {
             return Err(BatchError::Invalid("a header's name is not UTF-8"));
@@ -141,5 +144,5 @@ fn check_records(header: &Header, body: &[u8], rules: &Rules, now: i64) -> Resul
         }
         newest = newest.max(timestamp);
     }
-    Ok(newest)
+    if keyless.is_empty() { Ok(newest) } else { Err(BatchError::Keyless { indexes: keyless }) }
 }

@@ -4,6 +4,7 @@ mod admission;
 mod any_bytes;
 mod batches;
 mod fetch_reply;
+mod versions;
 
 use bytes::Bytes;
 use larch_protocol::batch::STAMP_BYTES;

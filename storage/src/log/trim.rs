@@ -42,7 +42,9 @@ impl Log {
             let extent = &segment.contents.read().extent;
             remaining_bytes = remaining_bytes.saturating_sub(extent.bytes);
             let age_ms = now_ms.saturating_sub(newest_ms(extent));
-            let too_old = view.config.retention_ms.is_some_and(|most| age_ms > most);
+            let idle_ms = now_ms.saturating_sub(extent.last_append_ms);
+            let is_due = |most: i64| age_ms > most && idle_ms.max(0) >= grace_ms(most);
+            let too_old = view.config.retention_ms.is_some_and(is_due);
             let surplus = view.config.retention_bytes.is_some_and(|kept| remaining_bytes >= kept);
             if extent.end == extent.base || extent.end > limit || !(too_old || surplus) {
                 break;
@@ -100,6 +102,12 @@ impl Log {
         }
         Ok(start)
     }
+}
+
+/// Records with old timestamps are spared for a moment after they arrive, as they are by Kafka's
+/// slow sweep: a second for each minute of retention, up to 15.
+fn grace_ms(retention_ms: i64) -> i64 {
+    (retention_ms / 60_000).min(15) * 1000
 }
 
 /// A segment is as old as its newest record, or as its last append if no record has a timestamp.

@@ -21,10 +21,12 @@ macro_rules! on_both {
 
 mod bad_batches;
 mod bad_frames;
+mod compaction;
 mod config_file;
 mod directories;
 mod durability;
 mod fetch;
+mod fetch_sessions;
 mod greedy;
 mod groups;
 mod http;

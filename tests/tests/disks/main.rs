@@ -1,5 +1,6 @@
 //! The broker on disks that fail, fill and hang. These tests mount file systems, so they need root.
 
+mod cleaner;
 mod damage;
 mod descriptors;
 mod disconnects;

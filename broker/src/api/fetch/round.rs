@@ -42,6 +42,7 @@ impl<'a> Round<'a> {
         starved: Option<PartitionId>,
     ) -> Round<'a> {
         let awake = session.take_awake();
+        client.broker.metrics.fetch_partition_looks.inc_by(awake.len() as u64);
         let mut round = Round {
             client,
             image: client.broker.image(),

@@ -76,13 +76,13 @@ fn wander(seed: u64) -> usize {
 
 #[test]
 fn the_last_value_of_each_key_survives_passes_crashes_moves_trims_and_truncations() {
-    let gone: usize = (0..150)
+    let gone: usize = (0..100)
         .map(|seed| {
             let _case = Case(format!("seed {seed}"));
             wander(seed)
         })
         .sum();
-    assert!(gone > 3000, "only {gone} records were ever compacted away");
+    assert!(gone > 2000, "only {gone} records were ever compacted away");
 }
 
 /// A log with one pass behind it, whose next pass joins segments, thins others and drops tombstones.

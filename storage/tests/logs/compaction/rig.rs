@@ -181,7 +181,7 @@ impl Rig {
             (target.stage(arrival).unwrap().unwrap(), Copier::new(self.log.clone()));
         let mut step =
             || copier.read().unwrap().map(|piece| staging.apply(piece).unwrap()).is_some();
-        (0..pieces_before_the_pass).for_each(|_| drop(step()));
+        (0..pieces_before_the_pass).for_each(|_| _ = step());
         self.pass(ROOMY).unwrap();
         self.log.freeze().unwrap();
         while step() {}

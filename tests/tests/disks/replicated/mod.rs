@@ -1,5 +1,6 @@
 //! Three brokers whose replicas make up for a disk that fails, fills, hangs or loses power.
 
+mod commits;
 mod dirs;
 mod power;
 mod reads;
