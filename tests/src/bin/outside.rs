@@ -20,9 +20,11 @@ const USAGE: &str = "usage: tests/outside [--kafka] [--kip-848] [--jobs N] [NAME
 
 Each test's output is kept in target/outside.";
 
-const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
+const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
+/// Apache Kafka's default. Some tests expect two members to share a group's first generation.
+const REBALANCE_DELAY_MS: u32 = 3000;
 const GROUP_ETL: &str = "TestGroupETL";
-/// A tenth of its own default, which unoptimised brokers on two cores would not finish.
+/// A tenth of its own default, since the brokers are a debug build.
 const GROUP_ETL_RECORDS: &str = "50000";
 
 #[derive(Clone, Copy)]
@@ -55,7 +57,8 @@ fn main() -> ExitCode {
         options.run_all(&addresses.join(","), &logs)
     } else {
         let partitions = format!("topics.partitions = {PARTITIONS}");
-        let cluster = Cluster::builder(3).toml(UNHURRIED).toml(&partitions).start();
+        let delay = format!("groups.initial_rebalance_delay = '{REBALANCE_DELAY_MS}ms'");
+        let cluster = Cluster::builder(3).toml(UNHURRIED).toml(&partitions).toml(&delay).start();
         let failed = options.run_all(&cluster.bootstrap(Transport::Plain), &logs);
         for id in cluster.ids() {
             fs::write(logs.join(format!("node-{id}.log")), cluster[id].log()).unwrap();
@@ -74,6 +77,7 @@ fn three_kafka_nodes() -> Vec<Kafka> {
         .property("num.partitions", &PARTITIONS.to_string())
         .property("default.replication.factor", "3")
         .property("offsets.topic.replication.factor", "3")
+        .property("group.initial.rebalance.delay.ms", &REBALANCE_DELAY_MS.to_string())
         .prepare_cluster(3);
     nodes.iter_mut().for_each(Kafka::launch);
     nodes.iter_mut().for_each(Kafka::wait_ready);
@@ -148,6 +152,8 @@ impl Options {
             Test::Librdkafka(test) => {
                 let mut runner = test.command(bootstrap, dir);
                 runner.envs(self.kip_848.then_some(("TEST_CONSUMER_GROUP_PROTOCOL", "consumer")));
+                // Some expect a refusal of whatever is newer than the version that they are told.
+                runner.envs(self.kafka.then_some(("TEST_KAFKA_VERSION", "4.4.0")));
                 runner
             }
             Test::GroupEtl => {

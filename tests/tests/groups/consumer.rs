@@ -1,7 +1,9 @@
 //! `larch-consumer -G`, against Larch and Apache Kafka.
 
 use std::fs::File;
-use std::process::{Command, Stdio};
+use std::io::Read;
+use std::path::Path;
+use std::process::Command;
 
 use larch_client::{Offset, PartitionIndex};
 use larch_tests::{Process, Run, wait_until};
@@ -70,10 +72,10 @@ fn a_signal_commits_what_was_printed_and_leaves(site: &Site) {
 }
 
 /// `command` under a shell, with its output sent to `path`.
-fn writing_to(path: &std::path::Path, command: &Command) -> Command {
+fn writing_to(path: &Path, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", r#"exec "$@" >"$0""#]).arg(path).arg(command.get_program());
-    shell.args(command.get_args()).stdin(Stdio::null());
+    shell.args(command.get_args());
     shell
 }
 
@@ -98,10 +100,10 @@ fn a_blocked_writer_commits_no_more_than_its_pipe_holds(site: &Site) {
     // Far more than a pipe holds. Reading a little shows that it has begun to write them.
     site.write_lines(Vec::from_iter((1..200).map(|at| (0, at, "x".repeat(2000)))));
     let mut output = vec![0; 100_000];
-    std::io::Read::read_exact(&mut reader, &mut output).unwrap();
+    reader.read_exact(&mut output).unwrap();
     process.signal(Signal::SIGKILL);
     process.wait();
-    std::io::Read::read_to_end(&mut reader, &mut output).unwrap();
+    reader.read_to_end(&mut output).unwrap();
     let written = parse(&output).iter().filter(|line| line.0 == 0).count() as u64;
     assert!(written < 200 && site.committed()[0] <= written, "{written} {:?}", site.committed());
 }

@@ -6,7 +6,8 @@ macro_rules! on_both {
         mod $name {
             #[test]
             fn larch() {
-                super::$name(&crate::site::Site::new(&larch_tests::Larch::start()));
+                let larch = larch_tests::Larch::builder().toml(crate::site::BRISK).start();
+                super::$name(&crate::site::Site::new(&larch));
             }
 
             #[test]

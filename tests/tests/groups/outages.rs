@@ -2,8 +2,9 @@
 
 use larch_client::NodeId;
 use larch_tests::{Broker, Cluster, Larch, Process, Transport, tools};
+use nix::sys::signal::Signal;
 
-use crate::member::{Client, Member};
+use crate::member::{Client, Member, parse};
 use crate::site::{Site, lines};
 
 #[test]
@@ -16,12 +17,12 @@ fn a_member_follows_its_group_away_from_a_coordinator_that_hangs() {
     site.wait_committed(3);
     let NodeId(old) = site.wait_settled(1).group.coordinator.unwrap();
 
-    cluster[old as i32].signal(nix::sys::signal::Signal::SIGSTOP);
+    cluster[old as i32].signal(Signal::SIGSTOP);
     site.write(3..6);
     site.wait_committed(6);
     assert_ne!(site.wait_settled(1).group.coordinator, Some(NodeId(old)));
     // A member whose session ends meanwhile repeats what it has not committed.
-    let mut read = crate::member::parse(&member.process.stdout()).split_off(12);
+    let mut read = parse(&member.process.stdout()).split_off(12);
     read.sort();
     read.dedup();
     assert_eq!(read, lines(0..4, 3..6));

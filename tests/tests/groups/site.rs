@@ -5,12 +5,16 @@ use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use larch_client::{Client, ClientConfig, GroupDescription, Record};
-use larch_client::{PartitionIndex, ProducerConfig};
+use larch_client::{
+    Client, ClientConfig, GroupDescription, PartitionIndex, ProducerConfig, Record,
+};
 use larch_tests::{Broker, Cluster, Kafka, PATIENCE, Transport, UNHURRIED, tools, wait_for_ok};
 use tokio::runtime::{Builder, Runtime};
 
 pub const PARTITIONS: u32 = 4;
+
+/// Under KIP-848 the broker sets this, and each step of a rebalance waits for a heartbeat.
+pub const BRISK: &str = "groups.heartbeat_interval = '500ms'";
 
 /// A record as a member prints it: partition, offset and value.
 pub type Line = (u32, u64, String);
@@ -29,8 +33,7 @@ pub fn on_three_nodes(test: impl FnOnce(&Site)) {
     match std::env::var_os("PEERS_ON_KAFKA") {
         Some(_) => test(&Site::new(Kafka::shared())),
         None => {
-            let nodes =
-                Cluster::builder(3).toml(UNHURRIED).toml("groups.heartbeat_interval = '1s'");
+            let nodes = Cluster::builder(3).toml(UNHURRIED).toml(BRISK);
             test(&Site::new(&nodes.start()));
         }
     }
