@@ -17,6 +17,7 @@ mod pace;
 mod replica;
 mod replication;
 pub mod tools;
+mod watching;
 
 pub use net::abort_on_shared_panics;
 pub use replica::machine;

@@ -11,6 +11,7 @@ use larch_storage::health::State;
 use super::DirStatus;
 use super::manager::Order;
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::watching;
 
 fn invalid<T>(why: String) -> Result<T, Rejection> {
     Err(Rejection::new(ErrorCode::INVALID_REQUEST, why))
@@ -69,13 +70,12 @@ pub async fn replace(broker: &Broker, path: &str) -> Result<(), Rejection> {
     if old.state != State::Offline {
         return invalid(format!("{path} is {}; only an offline one is replaced", old.state.name()));
     }
-    let (mut statuses, mut images) = (broker.dirs.subscribe(), broker.controller.subscribe());
     broker.dirs.order(&old.path, Order::Online { new: true }).await;
     let taken_in = async {
         let ended = |all: &std::sync::Arc<[DirStatus]>| {
             all.iter().all(|it| it.path != old.path || !it.opening)
         };
-        let _or_stopping = statuses.wait_for(ended).await.map(drop);
+        watching::until(broker.dirs.subscribe(), ended).await;
         let new = find(broker, path)?;
         if new.state == State::Offline {
             let why = format!("{path} cannot be taken in: {}", new.reason.unwrap_or_default());
@@ -86,7 +86,7 @@ pub async fn replace(broker: &Broker, path: &str) -> Result<(), Rejection> {
                 "{path} holds its old disk, which is back online with its data"
             ));
         }
-        let _or_stopping = images.wait_for(|_| recorded(broker, &new).is_some()).await.map(drop);
+        watching::until(broker.controller.subscribe(), |_| recorded(broker, &new).is_some()).await;
         Ok(())
     };
     let slow = || {

@@ -53,7 +53,7 @@ impl Threads {
     }
 
     pub async fn stopped(&self) {
-        let _never_closed = self.stopped.subscribe().wait_for(|&stopped| stopped).await.map(drop);
+        crate::watching::until(self.stopped.subscribe(), |&stopped| stopped).await;
     }
 
     pub fn is_stopped(&self) -> bool {

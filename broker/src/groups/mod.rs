@@ -89,9 +89,9 @@ async fn submit<T>(
     job: Job,
     replied: oneshot::Receiver<T>,
 ) -> Result<T, ErrorCode> {
-    let mut inboxes = broker.groups.inboxes[shard.0 as usize].subscribe();
+    let inboxes = broker.groups.inboxes[shard.0 as usize].subscribe();
     if inboxes.borrow().is_none() && topic::is_meant_to_lead(broker, shard) {
-        let served = inboxes.wait_for(Option::is_some);
+        let served = crate::watching::until(inboxes.clone(), Option::is_some);
         let loaded = tokio::time::timeout(LOAD_PATIENCE, served).await.map(drop);
         loaded.map_err(|_| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
     }

@@ -1,22 +1,22 @@
 //! Empties the directories that an operator is draining.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use larch_protocol::DirId;
 use larch_storage::health::State;
 
 use crate::broker::Broker;
+use crate::dirs::DirStatus;
 use crate::replica::place;
+use crate::watching;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) async fn run(broker: &Broker) {
-    let mut dirs = broker.dirs.subscribe();
-    loop {
-        if dirs.wait_for(|all| all.iter().any(|dir| dir.state == State::Draining)).await.is_err() {
-            return;
-        }
+    let any_drains = |all: &Arc<[DirStatus]>| all.iter().any(|dir| dir.state == State::Draining);
+    while watching::until(broker.dirs.subscribe(), any_drains).await.is_some() {
         begin_moves(broker).await;
         tokio::time::sleep(LOOK_EVERY).await;
     }

@@ -18,6 +18,7 @@ use super::placed;
 use crate::broker::Broker;
 use crate::dirs::{DirRun, Offline};
 use crate::replica::{self, Replica};
+use crate::watching;
 
 /// With no more than this left to copy, appends are paused for the rest.
 const PAUSE_WITHIN_BYTES: u64 = 1 << 20;
@@ -111,8 +112,7 @@ impl Mover<'_> {
     }
 
     async fn withdrawn(&self) {
-        let _or_stopping =
-            self.broker.controller.subscribe().wait_for(|_| !self.is_pending()).await.map(drop);
+        watching::until(self.broker.controller.subscribe(), |_| !self.is_pending()).await;
     }
 
     async fn attempt(&self) -> Result<Arc<DirRun>, Setback> {

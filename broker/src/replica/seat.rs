@@ -135,16 +135,24 @@ impl Seat {
     /// A job that is dropped with its directory needs no answer: that log is never used again.
     fn spawn(self: &Arc<Self>, state: &State, ticket: Ticket, job: Job) {
         let (seat, log, dir) = (Arc::downgrade(self), state.log.clone(), state.dir.clone());
+        let is_filling = state.machine.is_filling();
         let lane = match job {
             Job::Lead(_) | Job::Follow | Job::Append { .. } => Lane::Write,
             Job::Truncate(_) | Job::Restart(_) | Job::Trim(_) => Lane::Admin,
         };
         state.dir.threads.workers.spawn(lane, move || {
-            let end = log.positions().end;
+            let (workers, end) = (&dir.threads.workers, log.positions().end);
             let run = || Ok(dir.witness().heard(job.run(&log, now_ms()))?);
             let outcome = match &job {
+                Job::Append { records, .. } if is_filling && !workers.has_room_to_fill(&dir.dir, records.len() as u64) => {
+                    if seat.upgrade().is_some_and(|seat| !seat.complained.swap(true, SeqCst)) {
+                        let (replica, root) = (log.name(), dir.dir.root().display());
+                        tracing::warn!(%replica, "not filling it further, as that would fill {root}");
+                    }
+                    Err(AppendError::Full)
+                }
                 Job::Append { records, .. } => {
-                    dir.threads.workers.write_with(&dir.dir, &log, records.len(), run)
+                    workers.write_with(&dir.dir, &log, records.len(), run)
                 }
                 _ => run(),
             };

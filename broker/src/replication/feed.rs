@@ -225,10 +225,10 @@ impl Feed {
             Offer::Records { answer, from, throttled } => (answer, from, throttled),
         };
 
-        let bytes_max = match throttled {
-            true => throttle::fetch_bytes_max(broker, image, follower.node).min(FETCH_BYTES_MAX),
-            false => FETCH_BYTES_MAX,
-        };
+        let mut bytes_max = FETCH_BYTES_MAX.min(self.hello.window_bytes as usize);
+        if throttled {
+            bytes_max = bytes_max.min(throttle::fetch_bytes_max(broker, image, follower.node));
+        }
         let records = read(&replica, from, bytes_max, tells_sides_apart).await;
         if !replica.seat.ask(|machine, _| machine.stands_by(&answer)) {
             return None;

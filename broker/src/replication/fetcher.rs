@@ -25,7 +25,7 @@ use crate::replica::machine::{Input, Position, Source};
 
 const RECONNECT_AFTER: std::ops::Range<Duration> =
     Duration::from_millis(10)..Duration::from_millis(320);
-const WINDOW_BYTES: std::ops::Range<u64> = 1 << 20..16 << 20;
+const WINDOW_BYTES: std::ops::Range<u64> = 64 << 10..16 << 20;
 /// Longer records take memory only as they arrive.
 const RESERVED_BYTES_MAX: usize = 4 << 20;
 
@@ -115,7 +115,12 @@ async fn follow(
     let (hub, image) = (&broker.replicas.hub, broker.image());
     let address = image.broker(source.node).and_then(|leader| leader.peer_address.clone());
     let address = address.ok_or_else(|| io::Error::other("it has no cluster listener"))?;
-    let reserve = broker.config.limits.buffer_memory.0 / 4 / image.brokers().len().max(1) as u64;
+    // There is a window for each pair of a leader's directory and one of this broker's.
+    let (own, others): (Vec<_>, _) = image.brokers().partition(|it| it.id == broker.node());
+    let dirs = |brokers: Vec<&Arc<larch_controller::Broker>>| {
+        brokers.iter().map(|it| it.dirs.len() as u64).sum::<u64>().max(1)
+    };
+    let reserve = broker.config.limits.buffer_memory.0 / 4 / dirs(own) / dirs(others);
     let hello = Hello {
         cluster: image.cluster_id(),
         follower: broker.sender,
@@ -188,7 +193,7 @@ async fn receive(
             let Some(replica) = broker.replicas.get(id) else { continue };
             if length > 0 && replica.seat.ask(|machine, _| machine.is_filling()) {
                 let leaders_ms = std::mem::take(&mut answer.rest_ms);
-                let paid = throttle::receive(broker, leader, records.len(), leaders_ms);
+                let paid = throttle::receive(broker, id, leader, records.len(), leaders_ms);
                 while held.try_join_next().is_some() {}
                 held.spawn(async move {
                     paid.await;

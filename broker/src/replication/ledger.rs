@@ -23,7 +23,8 @@ pub(super) struct Ledger {
 struct Fetch {
     position: Position,
     ready: bool,
-    blocked: bool,
+    /// The window that it waits for.
+    blocked: Option<WindowKey>,
     charged: Option<(WindowKey, usize)>,
 }
 
@@ -55,7 +56,7 @@ impl Ledger {
             }
             (None, Some(position)) => {
                 self.fetches
-                    .insert(id, Fetch { position, ready: false, blocked: false, charged: None });
+                    .insert(id, Fetch { position, ready: false, blocked: None, charged: None });
                 None
             }
         };
@@ -86,7 +87,7 @@ impl Ledger {
 
     /// Has a partition looked at again once its window has room.
     pub fn block(&mut self, id: PartitionId, key: WindowKey) {
-        if self.fetches.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.blocked, true)) {
+        if self.fetches.get_mut(&id).is_some_and(|it| it.blocked.replace(key) != Some(key)) {
             self.windows.entry(key).or_default().blocked.push_back(id);
         }
         self.unblock(key);
@@ -112,7 +113,7 @@ impl Ledger {
         let blocked = std::mem::take(&mut self.windows.entry(key).or_default().blocked);
         let mut any = false;
         for id in blocked {
-            self.fetches.get_mut(&id).into_iter().for_each(|fetch| fetch.blocked = false);
+            self.fetches.get_mut(&id).into_iter().for_each(|fetch| fetch.blocked = None);
             any |= self.mark_ready(id);
         }
         any

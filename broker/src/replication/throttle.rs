@@ -4,12 +4,13 @@
 use std::time::Duration;
 
 use larch_controller::{Image, Throttle};
-use larch_protocol::NodeId;
+use larch_protocol::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::broker::Broker;
 use crate::pace::Pace;
+use crate::watching;
 
 /// A fetch takes no more than this share of a second's bytes, so progress is even.
 const FETCHES_A_SECOND: u64 = 8;
@@ -51,19 +52,23 @@ pub(super) fn send(broker: &Broker, image: &Image, follower: NodeId, bytes: usiz
 }
 
 /// Books bytes that this follower has received. Resolves when both ends have paid, or as soon as
-/// either's throttle changes.
+/// either's throttle changes or the replica is in sync.
 pub(super) fn receive(
     broker: &Broker,
+    id: PartitionId,
     leader: NodeId,
     bytes: usize,
     leaders_ms: u32,
 ) -> impl Future<Output = ()> + use<> {
-    let (mut images, node) = (broker.controller.subscribe(), broker.node());
+    let (images, node) = (broker.controller.subscribe(), broker.node());
     let then = limits(&images.borrow(), leader, node);
     let paid = book(broker, &broker.replicas.hub.debts.follower, then[1], bytes);
     let paid = paid.max(Instant::now() + Duration::from_millis(leaders_ms.into()));
     async move {
-        let changed = images.wait_for(|image| limits(image, leader, node) != then);
+        let changed = watching::until(images, |image| {
+            let placed = image.partition(id).and_then(|it| it.replica(node));
+            limits(image, leader, node) != then || placed.is_none_or(|it| !it.filling)
+        });
         let _either = tokio::time::timeout_at(paid, changed).await.is_ok();
     }
 }

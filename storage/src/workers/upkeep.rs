@@ -109,6 +109,13 @@ impl Workers {
                 || self.measure(dir))
     }
 
+    /// Whether a new replica may take `bytes` more, and still leave room for those beside it: a
+    /// fiftieth of the volume above the reserve, up to 256 MiB. Blocks.
+    pub fn has_room_to_fill(&self, dir: &LogDir, bytes: u64) -> bool {
+        let margin = |space: Space| (space.total_bytes / 50).min(256 << 20);
+        self.measure(dir) && self.room.spare_bytes() > bytes + self.room.space().map_or(0, margin)
+    }
+
     /// Asks the volume, and returns whether it has room above the reserve.
     pub fn measure(&self, dir: &LogDir) -> bool {
         let Ok(space) = self.witness.heard(dir.space()) else { return false };

@@ -1,8 +1,10 @@
 //! Tails that were never committed are cut, by leader epoch, wherever they have got to.
 
+use larch_protocol::ErrorCode;
 use larch_tests::raw::numbered;
+use larch_tests::raw::request;
 use larch_tests::tools::wait_logged;
-use larch_tests::{UNHURRIED, wait_until};
+use larch_tests::{Broker, UNHURRIED, wait_until};
 
 use crate::support::*;
 
@@ -78,4 +80,26 @@ fn a_follower_never_appends_a_reply_whose_file_was_truncated_while_it_was_in_fli
     cluster.mend(CONTROLLER, C);
     cluster.elect(T, C);
     cluster.assert_replicas_hold(T, 0..60);
+}
+
+#[test]
+fn a_returning_leader_that_had_trimmed_more_than_its_successor_keeps_its_copy() {
+    let mut cluster = apart(3).toml(NO_LAG_LIMIT).start();
+    cluster.create_on(T, &[A, B, C], &[]);
+    cluster.append(T, 0..100);
+    cluster.cut(A, B);
+    cluster.cut(A, C);
+    let mut trim = request::delete_records(T, 0, 1);
+    trim.timeout_ms = 100;
+    let reply = cluster[A].connect().call(&trim, 2);
+    assert_eq!(reply.topics[0].partitions[0].error_code, ErrorCode::REQUEST_TIMED_OUT.0);
+    cluster[A].kill();
+    cluster.wait_successor(T, A);
+    cluster.mend(A, B);
+    cluster.mend(A, C);
+
+    cluster[A].restart();
+    cluster.append(T, 100..110);
+    cluster.elect(T, A);
+    assert_eq!(cluster.read(T), 1..110);
 }

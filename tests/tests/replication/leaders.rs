@@ -69,8 +69,10 @@ fn a_leader_that_is_cut_off_from_everyone_stops_naming_itself_and_acknowledges_n
 fn a_leader_without_a_controller_carries_on_while_its_in_sync_set_does() {
     let mut cluster = apart(3).start();
     cluster.create_on(T, &[A, B, C], &[]);
+    // Once this is committed, every replica has been recorded and follows.
+    cluster.append(T, 0..1);
     cluster[CONTROLLER].kill();
-    let mut end = 0;
+    let mut end = 1;
     // Longer than a session.
     assert_lasts(Duration::from_secs(4), "writing", || {
         end += 1;

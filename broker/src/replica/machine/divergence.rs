@@ -13,13 +13,14 @@ use super::{Position, Verdict};
 /// so it is never told to give up a committed record that the leader still has.
 pub(super) fn judge(log: &Log, epoch: LeaderEpoch, of: &Position, member: bool) -> Option<Verdict> {
     let own = log.standing();
-    // It has trimmed what this leader still serves, as after an unclean election.
-    let lacks_the_start = of.start > own.start && !member;
-    if of.end < own.start || lacks_the_start {
+    if of.end < own.start {
         return Some(Verdict::Restart);
     }
     let Some(last) = of.last_epoch else {
-        return (of.end > own.end).then_some(Verdict::Restart);
+        // With a record to compare, a later start is only an earlier leader's trim of this same log.
+        // Without one it may be from before an unclean election.
+        let lacks_the_start = of.start > own.start && !member;
+        return (of.end > own.end || lacks_the_start).then_some(Verdict::Restart);
     };
     if of.end == own.start {
         // No record is left to compare, and the follower is to drop them all anyway.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use larch_protocol::ErrorCode;
 use larch_tests::raw::{batch, encode, request};
-use larch_tests::tools::{accept_new_disk, admin};
+use larch_tests::tools::{accept_new_disk, admin, wait_logged};
 use larch_tests::{Broker, ClusterBuilder, UNHURRIED, wait_until};
 
 use super::{Trio, three};
@@ -168,4 +168,22 @@ fn a_full_leader_hands_over_only_to_a_replica_with_room() {
         cluster.assert_replicas_hold(topic, 0..1010);
     }
     (1..=3).for_each(|id| cluster[id].assert_no_errors());
+}
+
+#[test]
+fn a_new_replica_that_does_not_fit_stops_short_of_filling_its_directory() {
+    let volume = Volume::of_mib(8);
+    let (dir, mut cluster) = (volume.path().join("logs"), three().toml(UNHURRIED).prepare());
+    cluster[2].reconfigure(|node| node.log_dirs([&dir]));
+    let cluster = cluster.started();
+    cluster.create_on("beside", &[2, 3], &[]);
+    cluster.create_on("large", &[1], &[]);
+    cluster.append("large", 0..20_000);
+
+    admin(&cluster[1], "partition move large:0 --to 1,2").success();
+    wait_logged(&cluster[2], &["not filling it further"]);
+    cluster.append("beside", 0..10);
+    assert_eq!(cluster[2].dir_state(&dir), "online");
+    assert_eq!(cluster.wait_all_in_sync("beside").leader, Some(2));
+    assert_eq!(cluster.partition(1, "large").unwrap().in_sync, [1]);
 }

@@ -63,10 +63,15 @@ impl Machines {
                 let mut pairs = acknowledged.iter().zip(ends);
                 pairs.all(|(now, before)| now.load(SeqCst) >= before + 20 * BATCH).then_some(())
             });
-            let syncs =
-                self.disks.each_ref().map(|it| it.inject(Fault::hang(&[Op::Sync], "*.log")));
             let held = wait_within(PATIENCE, || {
-                self.disks.iter().zip(syncs).all(|(disk, rule)| disk.held(rule) > 0).then_some(())
+                let hang = |disk: &FaultFs| disk.inject(Fault::hang(&[Op::Sync], "*.log"));
+                let syncs: Vec<_> = self.disks.iter().map(|disk| (disk, hang(disk))).collect();
+                let all_held =
+                    || syncs.iter().all(|&(disk, rule)| disk.held(rule) > 0).then_some(());
+                // The first hang may have stopped every writer before the last was in place.
+                let held = wait_within(std::time::Duration::from_secs(2), all_held);
+                syncs.iter().filter(|_| held.is_none()).for_each(|&(disk, rule)| disk.clear(rule));
+                held
             });
             let lost_bytes = self.cut_power(&[1, 2, 3], share);
             assert!(loaded.and(held).is_some() && lost_bytes > 0, "{acknowledged:?} {held:?}");
