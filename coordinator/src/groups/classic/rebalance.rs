@@ -11,6 +11,9 @@ use crate::groups::Answer;
 use crate::groups::record::{ClassicHead, Head, Id, Phase};
 use crate::groups::turn::{Duty, Timer, Turn, millis};
 
+/// Members may ask for no time at all, and a timer that is set for now would never let time pass.
+const RETRY_MIN: Duration = Duration::from_secs(1);
+
 impl Turn<'_> {
     /// Starts the timers of a group that has been loaded.
     pub(in crate::groups) fn resume_classic(&mut self) {
@@ -149,6 +152,3 @@ impl Turn<'_> {
         self.group().classics.keys().cloned().collect()
     }
 }
-
-/// Members may ask for no time at all, and a timer that is set for now would never let time pass.
-const RETRY_MIN: Duration = Duration::from_secs(1);

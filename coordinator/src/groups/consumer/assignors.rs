@@ -151,3 +151,74 @@ fn level(hands: &mut [Hand], members: &[Subscriber]) -> bool {
     }
     moved
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn topic(number: u8) -> TopicId {
+        TopicId([number; 16])
+    }
+
+    fn assign(
+        assignor: Assignor,
+        sizes: &[u32],
+        wishes: &[Vec<u8>],
+        had: &[Partitions],
+    ) -> Vec<Partitions> {
+        let (topics, nothing) = ((0..).map(topic).zip(sizes.to_vec()).collect(), Partitions::new());
+        let members = wishes.iter().enumerate().map(|(at, wish)| Subscriber {
+            name: "",
+            topics: wish.iter().copied().map(topic).collect(),
+            had: had.get(at).unwrap_or(&nothing),
+        });
+        assignor.assign(&topics, &members.collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn uniform_moves_only_what_a_new_member_gets_or_an_old_one_leaves() {
+        let (sizes, mut had) = ([7, 1, 23, 12], Vec::new());
+        for count in (1..=50).chain((1..50).rev()) {
+            let got = assign(Assignor::Uniform, &sizes, &vec![vec![0, 1, 2, 3]; count], &had);
+            let loads = || got.iter().map(Partitions::len);
+            assert_eq!(loads().sum::<usize>(), 43);
+            assert!(loads().max().unwrap() - loads().min().unwrap() <= 1, "{count} members");
+            let grew = count > had.len();
+            let is_sticky = |(old, new): (&Partitions, &Partitions)| match grew {
+                true => new.is_subset(old),
+                false => new.is_superset(old),
+            };
+            assert!(had.iter().zip(&got).all(is_sticky), "{count} members");
+            had = got;
+        }
+    }
+
+    #[test]
+    fn uniform_leaves_no_member_with_two_more_than_one_that_could_relieve_it() {
+        let (mut random, mut had) = (fastrand::Rng::with_seed(1), Vec::new());
+        for _ in 0..300 {
+            let sizes: Vec<_> = (0..4).map(|_| random.u32(1..12)).collect();
+            let wishes: Vec<Vec<u8>> =
+                (0..random.u8(1..8)).map(|_| (0..4).filter(|_| random.bool()).collect()).collect();
+            had = assign(Assignor::Uniform, &sizes, &wishes, &had);
+            for (number, &size) in (0..).zip(&sizes) {
+                let takers = || had.iter().zip(&wishes).filter(|it| it.1.contains(&number));
+                let least = takers().map(|(it, _)| it.len()).min();
+                for id in (0..size).map(|index| partition(topic(number), index)) {
+                    let holders: Vec<_> = had.iter().filter(|it| it.contains(&id)).collect();
+                    assert_eq!(holders.len(), usize::from(least.is_some()));
+                    assert!(holders.iter().all(|it| takers().any(|taker| taker.0 == *it)));
+                    assert!(holders.iter().all(|it| Some(it.len() - 1) <= least));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn range_splits_topics_of_one_size_alike() {
+        let got = assign(Assignor::Range, &[5, 5], &vec![vec![0, 1]; 3], &[]);
+        let indexes = |it: &Partitions| it.iter().map(|id| id.index.0).collect::<Vec<_>>();
+        let expected = [vec![0, 1, 0, 1], vec![2, 3, 2, 3], vec![4, 4]];
+        assert_eq!(got.iter().map(indexes).collect::<Vec<_>>(), expected);
+    }
+}

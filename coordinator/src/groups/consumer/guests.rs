@@ -24,7 +24,10 @@ impl Turn<'_> {
         let convert = |(id, member): (&Id, &ClassicMember)| {
             let subscription = member.offer.subscription().filter(|_| is_consumer)?;
             let (target, epoch) = (payload::assigned(&member.assignment, catalog)?, group.epoch());
+            // A cooperative member owns what it last said it owns, until it has joined again.
+            let owned = payload::owned(&subscription, catalog);
             let guest = Consumer {
+                revoking: owned.difference(&target).map(|&partition| (partition, epoch)).collect(),
                 identity: member.identity.clone(),
                 offer: Some(member.offer.clone()),
                 rack: subscription.rack_id.as_deref().map(str::to_owned),

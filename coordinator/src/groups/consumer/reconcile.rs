@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use larch_protocol::PartitionId;
+
 use super::assignors::Subscriber;
 use crate::groups::record::{Assignor, Consumer, ConsumerHead, Head, Id, Member, Partitions};
 use crate::groups::store::Group;
@@ -54,7 +56,7 @@ impl Turn<'_> {
     pub(super) fn reconcile(&mut self, id: &Id, owned: Option<&Partitions>) {
         let group = self.group();
         let epoch = group.consumer_head().map_or(0, |head| head.assignment_epoch);
-        let may_own = |partition| owned.is_none_or(|owned| owned.contains(partition));
+        let may_own = |partition: &PartitionId| owned.is_none_or(|owned| owned.contains(partition));
         let member = &group.consumers[id];
         if member.has_reached(epoch) || member.revoking.keys().any(may_own) {
             return;
@@ -64,7 +66,7 @@ impl Turn<'_> {
             member.assigned.iter().partition(|(it, _)| member.target.contains(it));
         next.assigned = kept;
         next.revoking.clear();
-        if taken.keys().any(|it| owned.is_none_or(|owned| owned.contains(it))) {
+        if taken.keys().any(may_own) {
             next.revoking = taken;
         } else {
             let is_free = |it| !group.is_owned(it) || member.revoking.contains_key(it);
