@@ -113,6 +113,11 @@ impl Test {
             && self.function().is_none_or(part_passed)
     }
 
+    /// Whether the runner skips it when its consumers speak the consumer protocol (KIP-848).
+    pub fn is_classic_only(self) -> bool {
+        matches!(self.number, 84 | 132) || self.part == Some("DescribeConsumerGroups")
+    }
+
     fn is_quick(self) -> bool {
         !NEVER_QUICK.contains(&self.number)
     }

@@ -105,6 +105,12 @@ impl Options {
         }
         let named = |test: &Test| names.iter().any(|name| test.name().starts_with(name));
         options.tests = all.into_iter().filter(|test| names.is_empty() || named(test)).collect();
+        let classic_only = |test: &mut Test| {
+            options.kip_848 && matches!(test, Test::Librdkafka(it) if it.is_classic_only())
+        };
+        for test in options.tests.extract_if(.., classic_only) {
+            println!("left out {}, which is only for the classic protocol", test.name());
+        }
         Ok(options)
     }
 
