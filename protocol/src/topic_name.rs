@@ -31,6 +31,13 @@ pub fn check(name: &str) -> Result<(), BadTopicName> {
     }
 }
 
+/// Whether a name is that of one of Kafka's own topics, or collides with one. No client may create
+/// or write to it.
+pub fn is_internal(name: &str) -> bool {
+    name.starts_with(['_', '.'])
+        && matches!(name.replace('.', "_").as_str(), "__consumer_offsets" | "__transaction_state")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,7 +9,7 @@ use larch_controller::Image;
 use larch_protocol::batch::{self, Admitted, BatchError, Header, ProducerStamp, Rules};
 use larch_protocol::compression::{Codec, DecompressError};
 use larch_protocol::wire::produce_request::PartitionProduceData;
-use larch_protocol::{ErrorCode, now_ms};
+use larch_protocol::{ErrorCode, now_ms, topic_name};
 use tokio::sync::Semaphore;
 
 use super::Client;
@@ -55,7 +55,7 @@ pub(super) async fn admit(
     let header = Header::parse(&records);
     let follows =
         header.as_ref().is_ok_and(|it| client.sequences.lock().follows(topic, data.index, it));
-    if super::topics::is_reserved(topic) {
+    if topic_name::is_internal(topic) {
         let why = "only the broker writes to this topic";
         return Err(Refusal::new(ErrorCode::INVALID_TOPIC_EXCEPTION, why));
     }

@@ -14,7 +14,7 @@ use larch_protocol::{ErrorCode, NodeId, TopicId, message, topic_name};
 use super::cluster::{CLUSTER_OPERATIONS, Reachable};
 use super::{Client, topics};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
-use crate::{groups, replica};
+use crate::replica;
 
 /// Every ACL operation that applies to a topic, as a bit for each: Read, Write, Create, Delete,
 /// Alter, Describe, DescribeConfigs and AlterConfigs.
@@ -81,7 +81,7 @@ async fn create_missing(
     let names =
         wanted.iter().filter(|it| it.topic_id.is_zero()).filter_map(|it| it.name.as_deref());
     let missing: Vec<_> = names
-        .filter(|name| image.topic_named(name).is_none() && !topics::is_reserved(name))
+        .filter(|name| image.topic_named(name).is_none() && !topic_name::is_internal(name))
         .collect();
     if missing.is_empty() {
         return HashMap::new();
@@ -161,7 +161,7 @@ fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTo
     message!(MetadataResponseTopic {
         name: Some(topic.name.as_str().into()),
         topic_id: topic.id.to_wire(),
-        is_internal: groups::is_internal(&topic.name),
+        is_internal: topic.is_internal(),
         partitions: partitions.collect(),
     })
 }

@@ -21,7 +21,7 @@ use larch_protocol::wire::{
     DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
     OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
 };
-use larch_protocol::{ErrorCode, LeaderEpoch, Offset, message};
+use larch_protocol::{ErrorCode, LeaderEpoch, Offset, message, topic_name};
 use larch_storage::log::TimedOffset;
 use tokio::time::{Instant, timeout_at};
 
@@ -160,7 +160,7 @@ async fn trim(
     wanted: &DeleteRecordsPartition,
     deadline: Instant,
 ) -> Result<Offset, ErrorCode> {
-    if super::topics::is_reserved(topic) {
+    if topic_name::is_internal(topic) {
         return Err(ErrorCode::INVALID_TOPIC_EXCEPTION);
     }
     let replica = client.leading(topic, wanted.partition_index, -1)?;

@@ -16,7 +16,7 @@ use larch_protocol::wire::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
     DeleteTopicsRequest, DeleteTopicsResponse, StrBytes, Uuid,
 };
-use larch_protocol::{ErrorCode, TopicId, message};
+use larch_protocol::{ErrorCode, TopicId, message, topic_name};
 
 use super::{Client, verdict};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
@@ -69,15 +69,9 @@ impl Plan {
     }
 }
 
-/// Kafka's own topics, which no client may create.
-pub(super) fn is_reserved(name: &str) -> bool {
-    let spelled = name.replace('.', "_");
-    matches!(spelled.as_str(), "__consumer_offsets" | "__transaction_state")
-}
-
 /// Deleting the offsets topic would lose every group, and growing it would misplace them.
 fn refuse_internal(name: &str) -> Result<(), Rejection> {
-    match groups::is_internal(name) {
+    match name == groups::TOPIC {
         true => Err(Rejection::new(ErrorCode::INVALID_REQUEST, "the topic is the broker's own")),
         false => Ok(()),
     }
@@ -146,7 +140,7 @@ pub async fn create(
 fn new_topic(broker: &Broker, asked: &CreatableTopic) -> Result<NewTopic, Rejection> {
     let invalid = |problem| Err(Rejection::new(ErrorCode::INVALID_REQUEST, problem));
     let placement = match (&asked.assignments[..], asked.num_partitions, asked.replication_factor) {
-        _ if is_reserved(&asked.name) => {
+        _ if topic_name::is_internal(&asked.name) => {
             return invalid("the name is kept for the broker's own use");
         }
         ([], partitions, replicas) => counts(broker, partitions, replicas),

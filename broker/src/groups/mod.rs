@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
-pub use topic::{PARTITIONS, TOPIC, find, is_internal};
+pub use topic::{PARTITIONS, TOPIC, find};
 
 use crate::broker::Broker;
 use shard::Job;

@@ -71,12 +71,19 @@ pub(super) async fn run(broker: Arc<Broker>, shard: PartitionIndex) {
                 tracing::debug!(%shard, groups, offsets, "coordinating groups");
                 let (sender, jobs) = mpsc::channel(INBOX_JOBS);
                 inbox.send_replace(Some(sender));
+                let began = Instant::now();
                 let Err(Refusal { code, .. }) = serve(term, store, jobs).await;
                 inbox.send_replace(None);
-                if term.replica().is_ok() {
-                    tracing::warn!(%shard, "loading groups again, since a write failed: {code}");
+                // A refusal that lasts must not have the whole shard read over and over.
+                if term.replica().is_err() || began.elapsed() > RETRY_MAX {
+                    pause = RETRY_MIN;
                 }
-                pause = RETRY_MIN;
+                if term.replica().is_ok() {
+                    if pause == RETRY_MIN {
+                        tracing::warn!(%shard, "loading groups again, since a write failed: {code}");
+                    }
+                    pause = RETRY_MAX.min(pause * 2);
+                }
             }
             Err(cause) => {
                 // A move or a compaction can get in one try's way.

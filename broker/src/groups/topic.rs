@@ -21,11 +21,6 @@ const CONFIGS: [(&str, &str); 4] = [
     ("delete.retention.ms", "86400000"),
 ];
 
-/// Whether clients may only read a topic.
-pub fn is_internal(name: &str) -> bool {
-    name == TOPIC
-}
-
 /// Makes the topic if there is none, and gives each shard's coordinator, where it has one.
 pub async fn find(broker: &Broker) -> Result<Vec<Option<NodeId>>, Rejection> {
     if broker.image().topic_named(TOPIC).is_none() {

@@ -64,6 +64,7 @@ pub(super) fn log_config(settings: &TopicSettings) -> LogConfig {
         segment_ms: ms(settings.segment_age),
         retention_bytes: settings.retention_bytes.filter(|_| settings.deletes),
         retention_ms: settings.retention.filter(|_| settings.deletes).map(ms),
+        uses_reserve: settings.is_internal,
         compaction: settings.compaction,
         sync_appends: settings.durability == Durability::Fsync,
     }

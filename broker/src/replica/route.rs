@@ -49,7 +49,7 @@ pub(super) enum Route {
     /// To this replica's own log.
     Direct,
     /// Nowhere, until it is known which copy is live.
-    Paused { parked: Vec<(Admitted, oneshot::Sender<Ticket>)>, bytes: usize },
+    Paused { parked: Vec<(Admitted, Arc<Reign>, oneshot::Sender<Ticket>)>, bytes: usize },
     /// To the copy that has taken over, if that could be opened.
     Moved(Option<Arc<Replica>>),
 }
@@ -88,9 +88,13 @@ impl Replica {
         match &mut *self.route.lock() {
             Route::Direct => self.queue(batch),
             Route::Paused { parked, bytes } if *bytes < PARKED_BYTES_MAX => {
+                let Some(reign) = self.seat.ask(|it, _| it.leading().map(|(_, it)| it.clone()))
+                else {
+                    return Ticket::Refused(ErrorCode::NOT_LEADER_OR_FOLLOWER.into());
+                };
                 let (resumed, next) = oneshot::channel();
                 *bytes += batch.bytes().len();
-                parked.push((batch, resumed));
+                parked.push((batch, reign, resumed));
                 Ticket::Parked(self.clone(), next)
             }
             Route::Moved(Some(successor)) => successor.submit(batch),
@@ -150,8 +154,12 @@ impl Replica {
     fn reroute(&self, to: Route, send: impl Fn(Admitted) -> Ticket) {
         let mut route = self.route.lock();
         if let Route::Paused { parked, .. } = &mut *route {
-            for (batch, resumed) in parked.drain(..) {
-                drop(resumed.send(send(batch)));
+            for (batch, reign, resumed) in parked.drain(..) {
+                // Another broker may have led meanwhile, and this would land behind its records.
+                drop(resumed.send(match reign.is_over() {
+                    true => Ticket::Refused(ErrorCode::NOT_LEADER_OR_FOLLOWER.into()),
+                    false => send(batch),
+                }));
             }
             *route = to;
         }

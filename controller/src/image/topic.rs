@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use larch_protocol::{NodeId, PartitionId, PartitionIndex, TopicId};
+use larch_protocol::{NodeId, PartitionId, PartitionIndex, TopicId, topic_name};
 use serde::{Deserialize, Serialize};
 
 use super::{Partition, Replica};
@@ -36,6 +36,11 @@ impl Topic {
     pub fn partitions_with_ids(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
         let ids = (0..).map(|index| PartitionId { topic: self.id, index: PartitionIndex(index) });
         ids.zip(&self.partitions)
+    }
+
+    /// Whether it is one of the broker's own, which clients may only read.
+    pub fn is_internal(&self) -> bool {
+        topic_name::is_internal(&self.name)
     }
 
     /// How many replicas its first partition has.

@@ -13,6 +13,8 @@ use crate::Topic;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TopicSettings {
+    /// Whether it is one of the broker's own topics.
+    pub is_internal: bool,
     /// Whether `cleanup.policy` holds `delete`. If not, neither retention has an effect.
     pub deletes: bool,
     /// `Some` if it holds `compact`.
@@ -65,6 +67,7 @@ impl TopicSettings {
                 .round() as u16,
         });
         TopicSettings {
+            is_internal: topic.is_internal(),
             deletes: policy("delete"),
             compaction,
             retention: limit("retention.ms").map(Duration::from_millis),

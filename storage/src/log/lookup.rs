@@ -114,7 +114,7 @@ impl Log {
         patience: Patience,
     ) -> Result<Slice, ReadError> {
         let mut next = offset;
-        while next < limits.end {
+        while next < limits.end && (limits.bytes_max > 0 || limits.at_least_one) {
             let segment = self.view.read().segments_past(next).first().cloned();
             let Some(segment) = segment.filter(|_| next >= self.positions().start) else { break };
             if !segment.contents.read().extent.has_empty_batches {
@@ -123,6 +123,9 @@ impl Log {
             let span = with_index(&segment, patience, |index, extent| {
                 index.from(next).first().copied().filter(|_| extent.damage.is_empty())
             });
+            if span.as_ref().is_ok_and(|span| span.is_some_and(|it| it.is_one_large_batch())) {
+                return self.read(next, limits, patience);
+            }
             let found =
                 span.and_then(|span| span.map(|it| places(&segment, &it, patience)).transpose());
             let places = match found {

@@ -72,6 +72,8 @@ pub struct LogConfig {
     pub retention_ms: Option<i64>,
     /// Whether every append is followed by a sync.
     pub sync_appends: bool,
+    /// Whether appends go on when only the volume's reserve is left.
+    pub uses_reserve: bool,
     /// `Some` if only the last record of each key is kept.
     pub compaction: Option<CompactionConfig>,
 }
@@ -84,6 +86,7 @@ impl Default for LogConfig {
             retention_bytes: None,
             retention_ms: None,
             sync_appends: true,
+            uses_reserve: false,
             compaction: None,
         }
     }

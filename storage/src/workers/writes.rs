@@ -108,7 +108,7 @@ impl Workers {
         if self.writes.finished.load(Relaxed) {
             return Err(AppendError::Finished);
         }
-        if !self.take_room(dir, bytes as u64) {
+        if !self.take_room(dir, bytes as u64) && !log.config().uses_reserve {
             return Err(AppendError::Full);
         }
         let written = write();

@@ -65,6 +65,7 @@ fn configs() -> impl Strategy<Value = LogConfig> {
             segment_ms,
             retention_bytes,
             retention_ms,
+            uses_reserve: false,
             compaction: None,
             sync_appends: true,
         }

@@ -1,7 +1,7 @@
 //! A blocking Kafka connection that sends exactly what it is told to, and never retries.
 
-pub mod numbered;
 pub mod keyed;
+pub mod numbered;
 mod records;
 pub mod request;
 mod shortcuts;

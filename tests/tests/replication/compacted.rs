@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use larch_tests::raw::keyed;
-use larch_tests::{Broker, Cluster, wait_for_ok, wait_until};
+use larch_tests::{Broker, Cluster, UNHURRIED, wait_for_ok, wait_until};
 
 use crate::support::*;
 
@@ -22,7 +22,7 @@ fn held(cluster: &Cluster, id: i32) -> Vec<String> {
 
 #[test]
 fn a_key_deleted_while_a_replica_is_away_stays_deleted_when_that_replica_leads() {
-    let mut cluster = apart(3).start();
+    let mut cluster = apart(3).toml(UNHURRIED).start();
     let configs = ["cleanup.policy=compact", "max.compaction.lag.ms=200", "delete.retention.ms=0"];
     cluster.create_on(T, &[A, B, C], &configs);
     write(&cluster, A, &["gone=1", "kept=1"]);
@@ -35,7 +35,8 @@ fn a_key_deleted_while_a_replica_is_away_stays_deleted_when_that_replica_leads()
     wait_until("the others to compact", || has_the_tombstone(A) && has_the_tombstone(B));
     // Its retention is over, and a pass is looked for every second.
     assert_lasts(Duration::from_secs(3), "the tombstone", || {
-        held(&cluster, A).contains(&"gone".into())
+        let served = keyed::records(&cluster[A].connect().read_batches(T, 0));
+        served.into_values().any(|record| record == "gone")
     });
 
     cluster[C].restart();

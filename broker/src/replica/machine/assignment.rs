@@ -35,6 +35,7 @@ pub(super) struct Peer {
     pub broker: Sender,
     pub dir: Option<DirId>,
     pub online: bool,
+    /// Whether it takes no records. The broker's own topics go on in the reserve.
     pub full: bool,
     pub in_sync: bool,
     pub eligible: bool,
@@ -61,7 +62,7 @@ impl Assignment {
                 broker: Sender { node: replica.node, epoch },
                 dir: replica.dir,
                 online: !image.is_offline(replica),
-                full: image.is_full(replica),
+                full: image.is_full(replica) && !topic.is_internal(),
                 in_sync: partition.isr.contains(&replica.node),
                 eligible: partition.eligible.contains(&replica.node),
                 doubted: replica.doubted,

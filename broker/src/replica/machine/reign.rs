@@ -30,13 +30,18 @@ impl Reign {
     /// The fate of the batch that ends here.
     pub fn fate(&self, end: Offset) -> Fate {
         // Read first, since the watermark may still move until then.
-        let over = self.over.load(SeqCst);
+        let over = self.is_over();
         match end.0 <= self.committed.load(SeqCst) {
             true => Fate::Committed,
             false if over => Fate::Unknown,
             false if self.is_short() => Fate::TooFewReplicas,
             false => Fate::Pending,
         }
+    }
+
+    /// Whether it has ended.
+    pub fn is_over(&self) -> bool {
+        self.over.load(SeqCst)
     }
 
     /// Whether the in-sync set is below `min.insync.replicas`.

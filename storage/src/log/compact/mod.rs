@@ -169,12 +169,16 @@ impl Compaction {
         Ok(read_bytes)
     }
 
-    /// Joins the first segments if they fit into one.
+    /// Joins the first segments if they fit into one. Retention takes a segment whole, so where it
+    /// goes by age, only those are joined that could have been written as one.
     fn begin_group(&mut self) -> Result<(), CompactionError> {
-        let (limit, mut bytes) = (self.log.config().segment_bytes.into(), 0);
+        let (config, mut bytes) = (self.log.config(), 0);
+        let span_max_ms = config.retention_ms.map_or(i64::MAX, |it| it.min(config.segment_ms));
+        let since_ms = self.segments.first().map_or(0, |first| first.extent().first_append_ms);
         let fits = |segment: &&Arc<Segment>| {
             bytes += segment.bytes();
-            bytes <= limit
+            let span_ms = segment.extent().last_append_ms.saturating_sub(since_ms);
+            bytes <= config.segment_bytes.into() && span_ms <= span_max_ms
         };
         let count = self.segments.iter().take(JOINED_MAX).take_while(fits).count();
         self.phase = Phase::Probing;

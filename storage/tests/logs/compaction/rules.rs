@@ -3,7 +3,9 @@
 use larch_protocol::batch::{self, HEADER_BYTES};
 use larch_protocol::compression::Codec;
 use larch_protocol::{LeaderEpoch, Offset};
-use larch_storage::log::{CompactionConfig, CompactionError, Patience, ReadError, ReadLimits};
+use larch_storage::log::{
+    CompactionConfig, CompactionError, LogConfig, Patience, ReadError, ReadLimits,
+};
 
 use super::rig::{EAGER, ROOMY, Rig, TOMBSTONE_MS, records_of};
 use crate::model::{NO_LIMITS, read};
@@ -136,4 +138,18 @@ fn rot_stops_a_pass_where_it_lies_and_is_never_copied_under_a_new_checksum() {
     assert_eq!(rig.log.compacted_end(), Offset(4));
     assert_eq!(rig.log.damage()[0].offsets, Offset(4)..Offset(6));
     assert_eq!(rig.disk.contents(&path).unwrap(), bytes);
+}
+
+#[test]
+fn joining_segments_does_not_keep_old_records_from_retention_for_ever() {
+    let mut rig = Rig::new(0, 1 << 20, EAGER);
+    rig.log.configure(LogConfig { segment_ms: 1000, retention_ms: Some(6000), ..rig.log.config() });
+    for key in 1..=20 {
+        rig.now_ms += 1000;
+        rig.put(&[key]);
+        rig.commit(0);
+        rig.pass(ROOMY).unwrap();
+        rig.log.apply_retention(Offset(rig.committed), rig.now_ms).unwrap();
+    }
+    assert_eq!(rig.keys(), Vec::from_iter(13..=20), "its retention, and one segment.ms more");
 }

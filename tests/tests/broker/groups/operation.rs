@@ -107,3 +107,19 @@ fn the_metrics_show_offsets_and_lag_under_escaped_names() {
         assert!(text.lines().any(|it| it == line), "no {line} in {text}");
     }
 }
+
+#[test]
+fn groups_go_on_in_the_reserve_of_a_full_directory() {
+    let mut larch = Larch::start();
+    assert_eq!(Group::new(&larch, "t", 1).commit(0, 1), ErrorCode::NONE);
+    larch.stop();
+    larch.reconfigure(|setup| setup.toml("storage.reserve = '1000TiB'"));
+    larch.restart();
+    let refused = larch.connect().produce("t", 0, batch(["v"]));
+    assert_eq!(refused, Err(ErrorCode::KAFKA_STORAGE_ERROR));
+
+    let group = Group { broker: &larch, name: "t" }.served();
+    let member = group.sole_classic(&[0]);
+    assert_eq!(group.commit_as(&member.id(), 1, 0, 2), ErrorCode::NONE);
+    assert_eq!(group.offsets(), [(0, 2)]);
+}
