@@ -99,8 +99,10 @@ impl Log {
         patience: Patience,
     ) -> Result<Slice, ReadError> {
         match self.read_once(offset, limits, patience) {
-            // Compaction has put another segment in its place.
-            Err(ReadError::Changed) => self.read_once(offset, limits, patience),
+            // Compaction may have put another segment in its place. After a trim there is none.
+            Err(ReadError::Changed) if offset >= self.positions().start => {
+                self.read_once(offset, limits, patience)
+            }
             read => read,
         }
     }
