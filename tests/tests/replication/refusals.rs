@@ -87,7 +87,7 @@ fn a_position_from_an_earlier_leader_epoch_is_refused_and_commits_nothing() {
 
     let topic = cluster[A].connect().call(&request::metadata(&[T], false), 12).topics[0].topic_id;
     let (serial, start, end, has_room, joining) = (1000u64, 0u64, 30u64, true, None::<u32>);
-    let position = (stale, serial, start, end, end, Some(current), has_room, joining);
+    let position = (stale, serial, start, end, end, Some(current), start, has_room, joining);
     let positions = vec![((TopicId::from_wire(topic).unwrap(), 0u32), Some(position))];
     let greeting = hello(cluster.wait_whole().id.parse().unwrap(), FRESH, A);
     let mut connection = send_to_a(&cluster, &[greeting, message(&positions)].concat());
