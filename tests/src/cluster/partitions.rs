@@ -5,13 +5,14 @@
 use std::fs;
 use std::ops::Range;
 
-use larch_protocol::ErrorCode;
+use larch_protocol::wire::DescribeLogDirsRequest;
+use larch_protocol::{ErrorCode, message};
 
 use super::Cluster;
 use crate::raw::request::{self, EARLIEST, LATEST};
 use crate::raw::{Connection, numbered, records_in};
 use crate::tools::{admin, admin_until};
-use crate::{Broker, Transport, wait_for_ok};
+use crate::{Broker, Transport, wait_for_ok, wait_until};
 
 /// What Metadata says of a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,8 +26,8 @@ pub struct Partition {
 }
 
 impl Cluster {
-    /// Creates a topic of one partition on `replicas`, and waits until the first of them leads.
-    /// Each config is a `key=value`.
+    /// Creates a topic of one partition on `replicas`, and waits until the metadata has recorded
+    /// them all and the first serves as the leader. Each config is a `key=value`.
     #[track_caller]
     pub fn create_on(&self, topic: &str, replicas: &[i32], configs: &[&str]) {
         let assignment = Vec::from_iter(replicas.iter().map(i32::to_string)).join(",");
@@ -37,9 +38,29 @@ impl Cluster {
             let done = output.status.success() || output.stderr.contains("TOPIC_ALREADY_EXISTS");
             done.then_some(()).ok_or(output.stderr)
         });
+        // Metadata names a new partition's leader and in-sync set before any of them has a log.
+        replicas.iter().for_each(|&id| self.wait_recorded(id, topic));
         if self.wait_all_in_sync(topic).leader != Some(replicas[0]) {
             self.elect(topic, replicas[0]);
         }
+        self.wait_served(topic);
+    }
+
+    #[track_caller]
+    fn wait_recorded(&self, id: i32, topic: &str) {
+        let request = message!(DescribeLogDirsRequest { topics: None });
+        wait_until(&format!("node {id} to have its replica of {topic}"), || {
+            let dirs = self[id].connect().call(&request, 4).results;
+            dirs.iter().flat_map(|dir| &dir.topics).any(|it| it.name.as_str() == topic)
+        });
+    }
+
+    /// Waits until the leader has taken up its role, which is a moment after it is named.
+    #[track_caller]
+    fn wait_served(&self, topic: &str) {
+        wait_for_ok(&format!("{topic} to be served"), || {
+            self.reach_leader(topic)?.list_offset(topic, 0, EARLIEST).map_err(retriable)
+        });
     }
 
     /// What one node says of a topic's first partition.
