@@ -116,11 +116,12 @@ impl Cluster {
         })
     }
 
-    /// Makes a replica the leader, once it is in sync.
+    /// Makes a replica the leader, once it is in sync, and waits until it serves.
     #[track_caller]
     pub fn elect(&self, topic: &str, id: i32) {
         admin_until(0, &self[id], &format!("partition elect {topic}:0 --leader {id}"));
         self.wait_partition(topic, &format!("{id} as its leader"), |it| it.leader == Some(id));
+        self.wait_served(topic);
     }
 
     /// Appends [`numbered`] records with `acks=all`, and asserts that each lands at its offset.
