@@ -15,6 +15,7 @@ use crate::groups::Coordinator;
 use crate::metrics::Metrics;
 use crate::moves::Moves;
 use crate::net::Budget;
+use crate::quotas::Quotas;
 use crate::replica::{self, Replicas};
 
 /// How long the broker waits for the controller where no client has said.
@@ -33,6 +34,7 @@ pub struct Broker {
     pub moves: Moves,
     pub groups: Coordinator,
     pub budget: Arc<Budget>,
+    pub quotas: Quotas,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.
     pub producer_ids: tokio::sync::Mutex<Range<ProducerId>>,

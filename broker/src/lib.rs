@@ -9,13 +9,16 @@ pub mod config;
 mod dirs;
 mod groups;
 mod http;
+mod login;
 mod metrics;
 mod moves;
 mod net;
 pub mod node;
 mod pace;
+mod quotas;
 mod replica;
 mod replication;
+mod supervisor;
 pub mod tools;
 mod watching;
 

@@ -21,7 +21,7 @@ use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
 use crate::moves::{self, Moves};
 use crate::net::{self, Budget, Listener};
-use crate::{groups, http, replica, replication};
+use crate::{groups, http, replica, replication, supervisor};
 
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
@@ -58,6 +58,7 @@ pub async fn run(config: Config, file: Option<PathBuf>) -> anyhow::Result<()> {
         },
     };
     tracing::info!("stopping");
+    supervisor::stopping();
     broker.ready.store(false, SeqCst);
     if broker.config.cluster.is_some() {
         // Clients are answered meanwhile, so they hear where to go rather than lose a connection.
@@ -100,7 +101,7 @@ pub(crate) async fn start(
     let started = Arc::new(OnceLock::new());
     if let Some(http) = &config.http {
         let socket = net::bind("http", "http.bind", &http.bind).await?;
-        background.spawn(http::serve(socket, started.clone()));
+        background.spawn(http::start(socket, http, started.clone())?);
     }
 
     let mut options = Options::new(disk, &config.metadata_dir, config.node_id);
@@ -137,6 +138,7 @@ pub(crate) async fn start(
         replicas: replica::Replicas::new(&config),
         moves: Moves::new(config.limits.move_rate.0),
         groups: groups::Coordinator::default(),
+        quotas: Default::default(),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
         config,
@@ -166,6 +168,7 @@ async fn serve(broker: &Arc<Broker>, listeners: Vec<Listener>) {
         broker.ready.store(true, SeqCst);
         let (node, cluster) = (broker.node().0, broker.image().cluster_id());
         tracing::info!(node, %cluster, version = env!("CARGO_PKG_VERSION"), "ready");
+        supervisor::ready();
     };
     tokio::join!(accept, announce);
 }

@@ -3,6 +3,7 @@
 //! Invariant: no input makes this crate panic or allocate without a bound. It opens no socket.
 #![warn(missing_docs)]
 
+pub mod acl;
 pub mod admin;
 pub mod batch;
 pub mod compression;
@@ -10,6 +11,7 @@ mod error_code;
 pub mod fetch_reply;
 pub mod frame;
 mod ids;
+pub mod sasl;
 pub mod tls;
 pub mod topic_name;
 pub mod versions;

@@ -33,7 +33,8 @@ pub async fn find_coordinator(
     let image = client.broker.image();
     let find = |key: StrBytes| {
         let leader = leaders.as_ref().ok().and_then(|all| *all.get(shard_of(&key).0 as usize)?);
-        let found = leader.and_then(|it| Some((it, image.broker(it)?.listener(&client.listener)?)));
+        let found =
+            leader.and_then(|it| Some((it, image.broker(it)?.listener(&client.caller.listener)?)));
         match found {
             Some((node, at)) => message!(Coordinator {
                 key,
@@ -101,7 +102,7 @@ where
 
 fn caller(client: &Client, frame: &Frame) -> Caller {
     // Kafka's tools expect the slash, which is how Java writes an address without a name.
-    let (host, version) = (format!("/{}", client.address), frame.head.version);
+    let (host, version) = (format!("/{}", client.caller.address), frame.head.version);
     Caller { client_id: frame::client_id(&frame.bytes).to_owned(), host, version }
 }
 

@@ -138,7 +138,7 @@ fn look_up(
 fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTopic {
     let broker = &*client.broker;
     let listens =
-        |node| image.broker(node).is_some_and(|it| it.listener(&client.listener).is_some());
+        |node| image.broker(node).is_some_and(|it| it.listener(&client.caller.listener).is_some());
     let partitions = topic.partitions_with_ids().map(|(id, partition)| {
         // The broker knows of its own disk's failure before the metadata does.
         let lost = |node| node == broker.node() && replica::is_lost(broker, id, partition);

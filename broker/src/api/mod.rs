@@ -19,7 +19,6 @@ mod throttle;
 mod topic_partitions;
 mod topics;
 
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -38,15 +37,13 @@ use tokio::sync::Notify;
 
 use crate::broker::Broker;
 use crate::dirs::DirRun;
+use crate::login::Caller;
 use crate::net::Frame;
 
 /// What a connection's requests share.
 pub struct Client {
     pub broker: Arc<Broker>,
-    /// The listener that it came in by, whose addresses it is told.
-    listener: Arc<str>,
-    /// Where it connected from.
-    address: IpAddr,
+    pub caller: Caller,
     /// What its transport says of itself.
     tells_sides_apart: bool,
     fetches: Mutex<fetch::Fetches>,
@@ -56,16 +53,10 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(
-        broker: Arc<Broker>,
-        listener: Arc<str>,
-        address: IpAddr,
-        tells_sides_apart: bool,
-    ) -> Client {
+    pub fn new(broker: Arc<Broker>, caller: Caller, tells_sides_apart: bool) -> Client {
         Client {
             broker,
-            listener,
-            address,
+            caller,
             tells_sides_apart,
             fetches: Mutex::default(),
             sequences: Mutex::default(),

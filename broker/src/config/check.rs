@@ -43,19 +43,8 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     config.cluster.as_mut().map_or(Ok(()), |cluster| cluster.check(base))?;
     check_topics(&config)?;
     config.groups.check()?;
-
-    let limits = &config.limits;
-    let (memory, request) = (limits.buffer_memory.0, limits.request_bytes() as u64);
-    require(memory >= 1 << 20, "limits.buffer_memory", "it must be at least 1MiB")?;
-    let in_range = (1 << 10..=1 << 30).contains(&request);
-    require(in_range, "limits.request_bytes", "it must be from 1KiB to 1GiB")?;
-    require(request <= memory, "limits.request_bytes", "it cannot exceed limits.buffer_memory")?;
-    require(limits.connections > 0, "limits.connections", "it must be at least 1")?;
-    for (key, rate) in
-        [("move_rate", limits.move_rate), ("compaction_rate", limits.compaction_rate)]
-    {
-        require(rate.0 >= 1 << 10, format!("limits.{key}"), "it must be at least 1KiB")?;
-    }
+    config.limits.check()?;
+    config.http.as_mut().map_or(Ok(()), |http| http.check(base))?;
     Ok(config)
 }
 

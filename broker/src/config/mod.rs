@@ -5,7 +5,10 @@
 mod check;
 mod cluster;
 mod groups;
+mod http;
+mod limits;
 mod load;
+mod security;
 mod values;
 
 use std::path::PathBuf;
@@ -16,7 +19,10 @@ use serde::Deserialize;
 
 pub use cluster::{Cluster, PeerTls, timing};
 pub use groups::Groups;
+pub use http::*;
+pub use limits::Limits;
 pub use load::{Loaded, load};
+pub use security::Security;
 pub use values::{Address, Delay, Patience, Size, Span, TopicDefaults};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -35,6 +41,7 @@ pub struct Config {
     pub groups: Groups,
     pub storage: Storage,
     pub health: Health,
+    pub security: Security,
     pub limits: Limits,
 }
 
@@ -54,6 +61,7 @@ impl Default for Config {
             groups: Groups::default(),
             storage: Storage::default(),
             health: Health::default(),
+            security: Security::default(),
             limits: Limits::default(),
         }
     }
@@ -80,12 +88,6 @@ pub struct Listener {
 pub struct Tls {
     pub cert: PathBuf,
     pub key: PathBuf,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Http {
-    pub bind: Address,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -129,37 +131,5 @@ impl Default for Health {
     fn default() -> Self {
         let io_timeout = Span(Duration::from_secs(10));
         Health { io_timeout, revive_after: Patience(Some(Duration::from_secs(30))) }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Limits {
-    request_bytes: Option<Size>,
-    pub buffer_memory: Size,
-    pub connections: u32,
-    /// Per second.
-    pub move_rate: Size,
-    /// Per second.
-    pub compaction_rate: Size,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Limits {
-            request_bytes: None,
-            buffer_memory: Size(256 << 20),
-            connections: 10_000,
-            move_rate: Size(100 << 20),
-            compaction_rate: Size(100 << 20),
-        }
-    }
-}
-
-impl Limits {
-    /// The largest frame, and the most that one batch may decompress to.
-    pub fn request_bytes(&self) -> usize {
-        let default = (self.buffer_memory.0 / 2).min(100 << 20);
-        self.request_bytes.map_or(default, |size| size.0) as usize
     }
 }

@@ -16,7 +16,15 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// Empty while the broker starts.
 type Started = Arc<OnceLock<Arc<Broker>>>;
 
-pub async fn serve(socket: TcpListener, started: Started) {
+pub fn start(
+    socket: TcpListener,
+    _config: &crate::config::Http,
+    started: Started,
+) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+    Ok(serve(socket, started))
+}
+
+async fn serve(socket: TcpListener, started: Started) {
     let routes = Router::new()
         .route("/healthz", get(async || "alive\n"))
         .route("/readyz", get(ready))

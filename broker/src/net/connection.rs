@@ -4,7 +4,6 @@
 //! read, unless another kind is still ahead of it; every other request starts when its turn comes.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +21,7 @@ use super::frames::Frames;
 use super::transport::{SendError, Transport};
 use crate::api::{self, Answer, Client, Records, Reply};
 use crate::broker::Broker;
+use crate::login::Caller;
 
 /// How far one connection's requests may run ahead of their replies.
 const AHEAD_REQUESTS: usize = 256;
@@ -42,10 +42,9 @@ pub async fn serve<T: Transport>(
     from: impl AsyncRead + Unpin,
     to: T,
     broker: &Arc<Broker>,
-    listener: Arc<str>,
-    address: IpAddr,
+    caller: Caller,
 ) -> Ending {
-    let client = Arc::new(Client::new(broker.clone(), listener, address, T::TELLS_SIDES_APART));
+    let client = Arc::new(Client::new(broker.clone(), caller, T::TELLS_SIDES_APART));
     let turns = RwLock::new(());
     let (queue, queued) = mpsc::channel(AHEAD_REQUESTS);
     // When the client leaves, whatever it was waiting for is dropped with it.

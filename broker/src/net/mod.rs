@@ -33,6 +33,7 @@ pub use transport::Transport;
 
 use crate::broker::Broker;
 use crate::config::{self, Address};
+use crate::login::{Caller, Principal};
 use plain::Plain;
 use tls::Tls;
 
@@ -170,6 +171,7 @@ async fn run(
     tls: Option<TlsAcceptor>,
     broker: Arc<Broker>,
 ) {
+    let caller = Caller { listener, address: peer.ip(), principal: Principal::anonymous() };
     let open = crate::metrics::Counted::new(&broker.metrics.connections);
     let ending = if open.others() >= i64::from(broker.config.limits.connections) {
         Ending::Refused("the broker has limits.connections open already".into())
@@ -180,7 +182,7 @@ async fn run(
             Ok(Ok(stream)) => {
                 let (from, to) = tokio::io::split(stream);
                 let to = Tls::new(to, broker.budget.clone(), broker.metrics.copy_bytes());
-                connection::serve(from, to, &broker, listener, peer.ip()).await
+                connection::serve(from, to, &broker, caller).await
             }
             Ok(Err(ending)) => ending,
             Err(_) => Ending::Refused("its TLS handshake took too long".into()),
@@ -191,8 +193,7 @@ async fn run(
             from,
             Plain::new(to, broker.budget.clone(), broker.metrics.sendfile_bytes()),
             &broker,
-            listener,
-            peer.ip(),
+            caller,
         )
         .await
     };

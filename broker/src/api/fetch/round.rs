@@ -154,7 +154,7 @@ impl<'a> Round<'a> {
         let is_near = |&node: &NodeId| {
             self.image.broker(node).is_some_and(|broker| {
                 broker.rack.as_deref() == Some(rack)
-                    && broker.listener(&self.client.listener).is_some()
+                    && broker.listener(&self.client.caller.listener).is_some()
             })
         };
         partition.trusted().find(is_near).filter(|_| !is_near(&self.client.broker.node()))

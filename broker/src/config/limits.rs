@@ -1,0 +1,57 @@
+//! `[limits]`: how much clients and background work may take.
+
+use serde::Deserialize;
+
+use super::Size;
+use super::check::{Mistake, require};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    request_bytes: Option<Size>,
+    pub buffer_memory: Size,
+    pub connections: u32,
+    /// Per second.
+    pub move_rate: Size,
+    /// Per second.
+    pub compaction_rate: Size,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits {
+            request_bytes: None,
+            buffer_memory: Size(256 << 20),
+            connections: 10_000,
+            move_rate: Size(100 << 20),
+            compaction_rate: Size(100 << 20),
+        }
+    }
+}
+
+impl Limits {
+    /// The largest frame, and the most that one batch may decompress to.
+    pub fn request_bytes(&self) -> usize {
+        let default = (self.buffer_memory.0 / 2).min(100 << 20);
+        self.request_bytes.map_or(default, |size| size.0) as usize
+    }
+
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        let (memory, request) = (self.buffer_memory.0, self.request_bytes() as u64);
+        require(memory >= 1 << 20, "limits.buffer_memory", "it must be at least 1MiB")?;
+        let in_range = (1 << 10..=1 << 30).contains(&request);
+        require(in_range, "limits.request_bytes", "it must be from 1KiB to 1GiB")?;
+        require(
+            request <= memory,
+            "limits.request_bytes",
+            "it cannot exceed limits.buffer_memory",
+        )?;
+        require(self.connections > 0, "limits.connections", "it must be at least 1")?;
+        for (key, rate) in
+            [("move_rate", self.move_rate), ("compaction_rate", self.compaction_rate)]
+        {
+            require(rate.0 >= 1 << 10, format!("limits.{key}"), "it must be at least 1KiB")?;
+        }
+        Ok(())
+    }
+}

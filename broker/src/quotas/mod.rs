@@ -1,0 +1,4 @@
+//! Byte-rate quotas.
+
+#[derive(Default)]
+pub struct Quotas {}

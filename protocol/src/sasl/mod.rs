@@ -1,0 +1,1 @@
+//! SASL, as both ends speak it.

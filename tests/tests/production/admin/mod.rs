@@ -1,0 +1,1 @@
+//! ACLs, users and quotas, as Kafka's tools and requests manage them.

@@ -1,0 +1,1 @@
+//! Careless and greedy clients.

@@ -1,0 +1,1 @@
+//! Our programs and library on a listener that asks who they are.
