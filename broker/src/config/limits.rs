@@ -1,9 +1,11 @@
 //! `[limits]`: how much clients and background work may take.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
-use super::Size;
 use super::check::{Mistake, require};
+use super::values::{Patience, Size, Span};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -11,6 +13,15 @@ pub struct Limits {
     request_bytes: Option<Size>,
     pub buffer_memory: Size,
     pub connections: u32,
+    pub connections_per_address: Option<u32>,
+    /// From accepting a connection until it has finished TLS and logged in.
+    pub handshake_timeout: Span,
+    /// For a connection that sends nothing, and is owed nothing.
+    pub idle_timeout: Patience,
+    /// The largest frame from a client that has not logged in yet.
+    pub login_frame_bytes: Size,
+    /// In the whole cluster.
+    pub partitions: u32,
     /// Per second.
     pub move_rate: Size,
     /// Per second.
@@ -23,6 +34,11 @@ impl Default for Limits {
             request_bytes: None,
             buffer_memory: Size(256 << 20),
             connections: 10_000,
+            connections_per_address: None,
+            handshake_timeout: Span(Duration::from_secs(30)),
+            idle_timeout: Patience(Some(Duration::from_secs(600))),
+            login_frame_bytes: Size(8 << 10),
+            partitions: 200_000,
             move_rate: Size(100 << 20),
             compaction_rate: Size(100 << 20),
         }
@@ -46,7 +62,15 @@ impl Limits {
             "limits.request_bytes",
             "it cannot exceed limits.buffer_memory",
         )?;
-        require(self.connections > 0, "limits.connections", "it must be at least 1")?;
+        let in_range = (1 << 10..=1 << 20).contains(&self.login_frame_bytes.0);
+        require(in_range, "limits.login_frame_bytes", "it must be from 1KiB to 1MiB")?;
+        for (key, count) in [
+            ("connections", Some(self.connections)),
+            ("connections_per_address", self.connections_per_address),
+            ("partitions", Some(self.partitions)),
+        ] {
+            require(count != Some(0), format!("limits.{key}"), "it must be at least 1")?;
+        }
         for (key, rate) in
             [("move_rate", self.move_rate), ("compaction_rate", self.compaction_rate)]
         {
