@@ -24,3 +24,5 @@ mod watching;
 
 pub use net::abort_on_shared_panics;
 pub use replica::machine;
+#[doc(hidden)]
+pub use replication::wire as replication_wire;

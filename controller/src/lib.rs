@@ -11,6 +11,8 @@ mod cluster;
 mod command;
 mod controller;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod image;
 mod peer;
 mod raft;

@@ -87,6 +87,8 @@ codes! {
     GROUP_AUTHORIZATION_FAILED = 30, false, "access to the group is denied";
     CLUSTER_AUTHORIZATION_FAILED = 31, false, "access to the cluster is denied";
     INVALID_TIMESTAMP = 32, false, "a timestamp lies outside the range that the topic accepts";
+    UNSUPPORTED_SASL_MECHANISM = 33, false, "the broker does not offer this SASL mechanism";
+    ILLEGAL_SASL_STATE = 34, false, "the request does not fit the state of the login";
     UNSUPPORTED_VERSION = 35, false, "the broker does not serve this version of the request";
     TOPIC_ALREADY_EXISTS = 36, false, "the topic exists already";
     INVALID_PARTITIONS = 37, false, "the number of partitions is not valid";
@@ -101,8 +103,11 @@ codes! {
     DUPLICATE_SEQUENCE_NUMBER = 46, false, "the producer's sequence number was seen before";
     INVALID_PRODUCER_EPOCH = 47, false, "the producer's epoch is stale";
     INVALID_TXN_STATE = 48, false, "the transaction's state does not allow this";
+    TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53, false, "access to the transactional id is denied";
+    SECURITY_DISABLED = 54, false, "ACLs are off on this broker";
     KAFKA_STORAGE_ERROR = 56, true, "the partition's log directory is offline or full";
     LOG_DIR_NOT_FOUND = 57, false, "the broker has no such log directory";
+    SASL_AUTHENTICATION_FAILED = 58, false, "the login was refused";
     UNKNOWN_PRODUCER_ID = 59, false, "the broker does not know the producer";
     NON_EMPTY_GROUP = 68, false, "the group has members";
     GROUP_ID_NOT_FOUND = 69, false, "no such group";
@@ -127,6 +132,9 @@ codes! {
     UNSTABLE_OFFSET_COMMIT = 88, true, "a transaction has yet to decide the offset";
     THROTTLING_QUOTA_EXCEEDED = 89, true, "a quota is used up";
     PRODUCER_FENCED = 90, false, "a newer producer has the same transactional id";
+    RESOURCE_NOT_FOUND = 91, false, "the request names something that does not exist";
+    DUPLICATE_RESOURCE = 92, false, "the request names something twice";
+    UNACCEPTABLE_CREDENTIAL = 93, false, "the credential cannot be accepted";
     INVALID_UPDATE_VERSION = 95, false, "the state changed meanwhile";
     UNKNOWN_TOPIC_ID = 100, true, "no topic has this id";
     BROKER_ID_NOT_REGISTERED = 102, false, "no broker has this id";

@@ -71,6 +71,7 @@ impl<R> PartitionReply<R> {
 pub fn encode<R: Region>(
     correlation_id: i32,
     version: i16,
+    throttle_time_ms: i32,
     error: ErrorCode,
     session_id: i32,
     topics: Vec<TopicReply<R>>,
@@ -83,7 +84,7 @@ pub fn encode<R: Region>(
     out.to.write_i32(0)?; // The length, filled in below.
     out.to.write_i32(correlation_id)?;
     out.no_tags()?;
-    out.to.write_i32(0)?; // Throttle time.
+    out.to.write_i32(throttle_time_ms)?;
     if version >= 7 {
         out.to.write_i16(error.0)?;
         out.to.write_i32(session_id)?;

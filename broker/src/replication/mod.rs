@@ -9,7 +9,7 @@ mod fetcher;
 mod ledger;
 mod throttle;
 mod updates;
-mod wire;
+pub mod wire;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};

@@ -51,13 +51,17 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// A malformed message is `InvalidData`.
 pub async fn read<T: DeserializeOwned>(
     from: &mut (impl AsyncRead + Unpin),
     patience: Duration,
 ) -> io::Result<T> {
     let bytes = tokio::time::timeout(patience, read_frame(from, MESSAGE_BYTES_MAX)).await??;
-    let problem = match postcard::take_from_bytes(&bytes) {
+    decode(&bytes)
+}
+
+/// Takes a message without its length. A malformed one is `InvalidData`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let problem = match postcard::take_from_bytes(bytes) {
         Ok((message, [])) => return Ok(message),
         Ok(_) => "bytes follow its end".into(),
         Err(cause) => cause.to_string(),

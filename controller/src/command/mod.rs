@@ -16,6 +16,8 @@ mod operator;
 mod placement;
 mod reassign;
 mod replicas;
+pub(crate) mod samples;
+mod security;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -40,7 +42,14 @@ pub use operator::{RaiseFormat, SetDraining, SetThrottle, UnregisterBroker};
 pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
 pub use reassign::Reassign;
 pub use replicas::*;
-pub use topics::{CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef};
+use security::ChangeSecurity;
+pub use security::{
+    ACLS_MAX, AlterQuotas, AlterUsers, BootstrapUser, CreateAcls, CredentialChange, DeleteAcls,
+    NAME_BYTES_MAX, QUOTAS_MAX, RateChange, USERS_MAX,
+};
+pub use topics::{
+    AtMost, CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef,
+};
 pub use updates::{Update, UpdatePartitions};
 
 /// A result for each item of a batch, in the batch's order.
@@ -241,6 +250,8 @@ commands! {
     SetDraining -> (),
     UnregisterBroker -> (),
     RaiseFormat -> (),
+    ChangeSecurity -> (),
+    BootstrapUser -> (),
 }
 
 impl Command {
@@ -265,6 +276,7 @@ impl Command {
                 | SetThrottle(_)
                 | SetDraining(_)
                 | RaiseFormat(_)
+                | BootstrapUser(_)
         )
     }
 }

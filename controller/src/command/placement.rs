@@ -30,15 +30,15 @@ pub enum Placement {
 }
 
 impl Placement {
-    pub(super) fn resolve(self, image: &Image) -> Result<Assignment, Rejection> {
+    pub(super) fn resolve(self, image: &Image, most: usize) -> Result<Assignment, Rejection> {
         match self {
             Placement::Counts { partitions, replication_factor } => {
                 let count = usize::try_from(partitions).unwrap_or(0);
-                require_room(image, 0, count)?;
+                require_room(image, 0, count, most)?;
                 spread(image, count, usize::try_from(replication_factor).unwrap_or(0))
             }
             Placement::Assigned(mut partitions) => {
-                require_room(image, 0, partitions.len())?;
+                require_room(image, 0, partitions.len(), most)?;
                 partitions.sort_by_key(|(index, _)| *index);
                 require!(
                     partitions.iter().zip(0..).all(|((index, _), expected)| *index == expected),
@@ -52,8 +52,14 @@ impl Placement {
     }
 }
 
-/// Checks that a topic may grow from one number of partitions to another.
-pub(super) fn require_room(image: &Image, from: usize, to: usize) -> Result<(), Rejection> {
+/// Checks that a topic may grow from one number of partitions to another, in a cluster that may
+/// have `most`.
+pub(super) fn require_room(
+    image: &Image,
+    from: usize,
+    to: usize,
+    most: usize,
+) -> Result<(), Rejection> {
     require!(to > 0, INVALID_PARTITIONS, "a topic needs at least one partition");
     require!(
         to > from,
@@ -67,9 +73,9 @@ pub(super) fn require_room(image: &Image, from: usize, to: usize) -> Result<(), 
     );
     let total = image.partition_count() + to - from;
     require!(
-        total <= PARTITIONS_PER_CLUSTER_MAX,
+        total <= most,
         POLICY_VIOLATION,
-        "a cluster has at most {PARTITIONS_PER_CLUSTER_MAX} partitions, and this would make {total}"
+        "the cluster may have {most} partitions (limits.partitions), and this would make {total}"
     );
     Ok(())
 }

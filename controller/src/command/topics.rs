@@ -8,7 +8,7 @@ use larch_protocol::{NodeId, TopicId, topic_name};
 use serde::{Deserialize, Serialize};
 
 use super::election::Epoch;
-use super::placement::{self, Placement};
+use super::placement::{self, PARTITIONS_PER_CLUSTER_MAX, Placement};
 use super::{Each, Plan, Proposal, configs};
 use crate::error::{rejection, require};
 use crate::topic_config::{Durability, TopicDefaults};
@@ -36,16 +36,47 @@ pub struct NewTopic {
     pub configs: Vec<(String, Option<String>)>,
 }
 
-impl Proposal for CreateTopics {
-    type Output = Each<Arc<Topic>>;
-    const READS_IMAGE: bool = true;
+/// A [`CreateTopics`] or [`CreatePartitions`] that refuses each topic that would take the cluster
+/// over a number of partitions.
+#[derive(Clone, Debug)]
+pub struct AtMost<P> {
+    /// What to do.
+    pub proposal: P,
+    /// Over [`PARTITIONS_PER_CLUSTER_MAX`], it counts as that.
+    pub partitions: usize,
+}
 
-    fn plan(self, image: &Image) -> Plan<Self::Output> {
+macro_rules! adds_partitions {
+    ($($name:ident),*) => {$(
+        impl Proposal for $name {
+            type Output = Each<Arc<Topic>>;
+            const READS_IMAGE: bool = true;
+
+            fn plan(self, image: &Image) -> Plan<Self::Output> {
+                self.plan_within(image, PARTITIONS_PER_CLUSTER_MAX)
+            }
+        }
+
+        impl Proposal for AtMost<$name> {
+            type Output = Each<Arc<Topic>>;
+            const READS_IMAGE: bool = true;
+
+            fn plan(self, image: &Image) -> Plan<Self::Output> {
+                self.proposal.plan_within(image, self.partitions.min(PARTITIONS_PER_CLUSTER_MAX))
+            }
+        }
+    )*};
+}
+
+adds_partitions!(CreateTopics, CreatePartitions);
+
+impl CreateTopics {
+    fn plan_within(self, image: &Image, most: usize) -> Plan<Each<Arc<Topic>>> {
         let create = |image: &mut Image, NewTopic { id, name, placement, configs }| {
             topic_name::check(&name).map_err(|bad| rejection!(INVALID_TOPIC_EXCEPTION, "{bad}"))?;
             require_free(image, id, &name)?;
             let configs = configs::checked(configs)?;
-            let partitions = placement.resolve(image)?;
+            let partitions = placement.resolve(image, most)?;
             let durability = self.defaults.durability_for(&configs);
             let min_insync_replicas = self.defaults.min_insync_for(&configs, partitions[0].len());
             TopicChange::Create { id, name, configs, durability, min_insync_replicas, partitions }
@@ -87,15 +118,12 @@ pub struct NewPartitions {
     pub assignments: Option<Vec<Vec<i32>>>,
 }
 
-impl Proposal for CreatePartitions {
-    type Output = Each<Arc<Topic>>;
-    const READS_IMAGE: bool = true;
-
-    fn plan(self, image: &Image) -> Plan<Self::Output> {
+impl CreatePartitions {
+    fn plan_within(self, image: &Image, most: usize) -> Plan<Each<Arc<Topic>>> {
         let grow = |image: &mut Image, NewPartitions { name, count, assignments }| {
             let topic = TopicRef::Name(name).find(image)?;
             let (from, to) = (topic.partitions.len(), usize::try_from(count).unwrap_or(0));
-            placement::require_room(image, from, to)?;
+            placement::require_room(image, from, to, most)?;
             let (added, replicas) = (to - from, topic.replication_factor());
             let partitions = match assignments {
                 None => placement::spread(image, added, replicas)?,

@@ -7,6 +7,7 @@
 
 mod broker;
 mod partition;
+mod security;
 mod topic;
 
 use std::borrow::Cow;
@@ -22,6 +23,7 @@ use crate::error::rejection;
 
 pub use broker::*;
 pub use partition::*;
+pub use security::*;
 pub use topic::*;
 
 /// The cluster's metadata at one moment. The default is a cluster that has not been formed.
@@ -31,6 +33,7 @@ pub struct Image {
     pub(crate) cluster: Cluster,
     pub(crate) brokers: Arc<BTreeMap<NodeId, Arc<Broker>>>,
     pub(crate) deleted: RedBlackTreeMapSync<TopicId, DeletedTopic>,
+    pub(crate) security: Security,
     topics: RedBlackTreeMapSync<TopicId, Arc<Topic>>,
     /// Keyed by [`collision_key`].
     names: RedBlackTreeMapSync<String, TopicId>,
@@ -58,6 +61,11 @@ impl Image {
     /// The newest format that nodes of this cluster may write or send.
     pub fn format_version(&self) -> u16 {
         self.cluster.format_version
+    }
+
+    /// Users, ACLs and quotas.
+    pub fn security(&self) -> &Security {
+        &self.security
     }
 
     /// A registered broker.
@@ -197,6 +205,7 @@ struct Stored {
     brokers: Vec<Arc<Broker>>,
     topics: Vec<Arc<Topic>>,
     deleted_topics: Vec<DeletedTopic>,
+    security: Security,
 }
 
 impl From<Image> for Stored {
@@ -206,6 +215,7 @@ impl From<Image> for Stored {
             brokers: image.brokers().cloned().collect(),
             topics: image.topics().cloned().collect(),
             deleted_topics: image.deleted_topics().cloned().collect(),
+            security: image.security,
         }
     }
 }
@@ -216,6 +226,7 @@ impl From<Stored> for Image {
             cluster: stored.cluster,
             brokers: Arc::new(stored.brokers.into_iter().map(|it| (it.id, it)).collect()),
             deleted: stored.deleted_topics.into_iter().map(|it| (it.id, it)).collect(),
+            security: stored.security,
             ..Image::default()
         };
         stored.topics.into_iter().for_each(|topic| image.put_topic(topic));

@@ -53,8 +53,11 @@ pub struct Groups {
     output: Output,
 }
 
+/// Tells whether a topic's name may be shown.
+pub type Visible = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
 /// Who sent a request.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Caller {
     /// What the client calls itself.
     pub client_id: String,
@@ -62,6 +65,8 @@ pub struct Caller {
     pub host: String,
     /// The request's version.
     pub version: i16,
+    /// The topics that its pattern may match. `None` is all of them.
+    pub may_describe: Option<Visible>,
 }
 
 /// The caller's name for a request that is answered through [`Output::answers`], exactly once.

@@ -123,6 +123,8 @@ pub(super) struct Consumer {
     pub rack: Option<String>,
     pub topics: BTreeSet<String>,
     pub pattern: Option<String>,
+    /// What the pattern matches, but the member may not describe.
+    pub hidden: BTreeSet<TopicId>,
     pub assignor: Option<Assignor>,
     pub epoch: i32,
     pub previous_epoch: i32,

@@ -261,7 +261,7 @@ impl Scene {
 }
 
 fn caller(version: i16) -> Caller {
-    Caller { client_id: "test".into(), host: "/127.0.0.1".into(), version }
+    Caller { client_id: "test".into(), host: "/127.0.0.1".into(), version, may_describe: None }
 }
 
 /// A classic consumer of `t`.

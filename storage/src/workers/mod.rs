@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use upkeep::{Reserve, Room};
+pub use watched::Timing;
 pub use writes::{Append, AppendError};
 
 use crate::disk::Disk;
@@ -112,7 +113,17 @@ impl Workers {
 
     /// Whether a call to the disk has been running for longer than this.
     pub fn has_call_older_than(&self, age: Duration) -> bool {
-        self.disk.oldest_call().is_some_and(|call| call.began.elapsed() > age)
+        self.longest_wait().is_some_and(|wait| wait > age)
+    }
+
+    /// How long the oldest call that has not returned has been running.
+    pub fn longest_wait(&self) -> Option<Duration> {
+        self.disk.oldest_call().map(|call| call.began.elapsed())
+    }
+
+    /// The calls of one kind that have returned so far.
+    pub fn timing(&self, op: crate::Op) -> Timing {
+        self.disk.timing(op)
     }
 
     /// Drops the queued jobs, and lets no further call reach the disk.

@@ -7,7 +7,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -22,6 +22,14 @@ pub(super) struct Call {
     pub(super) op: Op,
     pub(super) path: Arc<Path>,
     pub(super) position: Option<u64>,
+}
+
+/// How many calls of one kind have returned, and how long they took together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Timing {
+    pub calls: u64,
+    pub spent: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +48,7 @@ struct Watch {
 struct Calls {
     /// One place for each thread that has been inside a call at the same time as the others.
     places: Vec<Option<Call>>,
+    timings: [Timing; Op::Close as usize + 1],
     shut: bool,
 }
 
@@ -51,6 +60,10 @@ impl WatchedDisk {
 
     pub(super) fn oldest_call(&self) -> Option<Call> {
         self.watch.calls.lock().places.iter().flatten().min_by_key(|call| call.began).cloned()
+    }
+
+    pub(super) fn timing(&self, op: Op) -> Timing {
+        self.watch.calls.lock().timings[op as usize]
     }
 
     pub(super) fn shut(&self) {
@@ -88,7 +101,10 @@ impl Watch {
             free
         };
         let result = call();
-        self.calls.lock().places[place] = None;
+        let (ended, mut calls) = (Instant::now(), self.calls.lock());
+        let began = calls.places[place].take().map_or(ended, |call| call.began);
+        let timing = &mut calls.timings[op as usize];
+        *timing = Timing { calls: timing.calls + 1, spent: timing.spent + (ended - began) };
         result
     }
 }

@@ -202,6 +202,8 @@ impl Turn<'_> {
         } else if request.member_epoch == JOINING {
             member.topics.clear();
         }
+        // It hears of its assignment only in a heartbeat, so this is never stale by then.
+        member.hidden = self.hidden(&member, caller);
         member.rack = request.rack_id.as_deref().map(str::to_owned).or(member.rack);
         member.offer = None;
         let identity = &mut member.identity;
@@ -219,8 +221,8 @@ impl Turn<'_> {
     fn seat(&mut self, id: &Id, old: Option<Id>, member: Consumer, owned: Option<&Partitions>) {
         let before = old.as_ref().and_then(|old| self.group().consumers.get(old));
         let is_same = before.is_some_and(|it| {
-            (&it.topics, &it.pattern, it.assignor)
-                == (&member.topics, &member.pattern, member.assignor)
+            (&it.topics, &it.pattern, &it.hidden, it.assignor)
+                == (&member.topics, &member.pattern, &member.hidden, member.assignor)
         });
         if let Some(old) = old.filter(|old| old != id) {
             self.drop_member(&old, ErrorCode::FENCED_INSTANCE_ID);

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use larch_protocol::TopicId;
 use regex::bytes::{Regex, RegexBuilder};
 
-use crate::groups::record::Head;
+use crate::groups::record::{Consumer, Head};
 use crate::groups::turn::Turn;
-use crate::groups::{Catalog, PATTERN_BYTES_MAX};
+use crate::groups::{Caller, Catalog, PATTERN_BYTES_MAX};
 
 const COMPILED_BYTES_MAX: usize = 1 << 20;
 
@@ -73,6 +73,19 @@ impl Turn<'_> {
         self.live.matches.as_mut().filter(|it| it.catalog_version == self.all.catalog_version)
     }
 
+    /// The topics that a member's pattern matches, and its caller may not describe.
+    pub(super) fn hidden(&self, member: &Consumer, caller: &Caller) -> BTreeSet<TopicId> {
+        let (Some(pattern), Some(may_describe)) = (&member.pattern, &caller.may_describe) else {
+            return BTreeSet::new();
+        };
+        let catalog = &self.all.catalog;
+        let current =
+            self.live.matches.iter().find(|it| it.catalog_version == self.all.catalog_version);
+        let known = current.and_then(|it| it.by_pattern.get(pattern)).cloned();
+        let matched = known.unwrap_or_else(|| matching(pattern, catalog)).into_iter();
+        matched.filter(|&id| catalog.name(id).is_some_and(|name| !may_describe(name))).collect()
+    }
+
     /// Each member's topics, in the members' order.
     pub(super) fn subscriptions(&mut self) -> Vec<BTreeSet<TopicId>> {
         let known = self.current_matches().map(|it| std::mem::take(&mut it.by_pattern));
@@ -83,7 +96,8 @@ impl Turn<'_> {
             let mut topics: BTreeSet<_> = named.map(|(id, _)| id).collect();
             if let Some(pattern) = &member.pattern {
                 let find = || known.remove(pattern).unwrap_or_else(|| matching(pattern, catalog));
-                topics.extend(by_pattern.entry(pattern.clone()).or_insert_with(find).iter());
+                let matched = by_pattern.entry(pattern.clone()).or_insert_with(find).iter();
+                topics.extend(matched.filter(|id| !member.hidden.contains(id)));
             }
             topics
         });
