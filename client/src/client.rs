@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::config::split_address;
+use crate::connection::required_login;
 use crate::metadata::{Metadata, Newest, check_name};
 use crate::retry::retry;
 use crate::{
@@ -52,8 +53,19 @@ impl Client {
         let (addresses, connections, newest, answered) = Default::default();
         let inner = Inner { config, label, addresses, connections, newest, answered };
         let client = Client(Arc::new(inner));
-        retry(limit, client.label(), || client.metadata(Some(&[]), false)).await?;
+        retry(limit, client.label(), || client.first_contact()).await?;
         Ok(client)
+    }
+
+    /// A broker that wants a login hangs up on any other request, and does not say why.
+    async fn first_contact(&self) -> Result<()> {
+        let outcome = self.metadata(Some(&[]), false).await;
+        if let (Err(Error::Disconnected { address, .. }), None) = (&outcome, &self.0.config.login)
+            && let Some(mechanisms) = required_login(address, &self.0.config).await
+        {
+            return Err(Error::LoginRequired { address: address.clone(), mechanisms });
+        }
+        outcome.map(drop)
     }
 
     /// Starts a producer. With `acks=all` this waits for the cluster to give it an id.

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use larch_protocol::sasl::{Mechanism, Password, Scram};
 use larch_protocol::tls::{load_certificates, load_private_key, provider};
 use rustls::RootCertStore;
 
@@ -17,6 +18,7 @@ pub struct ClientConfig {
     pub(crate) brokers: Vec<String>,
     pub(crate) client_id: String,
     pub(crate) tls: Option<Tls>,
+    pub(crate) login: Option<Login>,
     pub(crate) timeout: Duration,
     pub(crate) connect_timeout: Duration,
     pub(crate) request_timeout: Duration,
@@ -39,6 +41,7 @@ impl ClientConfig {
             brokers: brokers.map(str::to_owned).collect(),
             client_id: "larch".into(),
             tls: None,
+            login: None,
             timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(30),
@@ -54,6 +57,11 @@ impl ClientConfig {
     /// Speaks TLS to every broker.
     pub fn tls(self, tls: Tls) -> Self {
         Self { tls: Some(tls), ..self }
+    }
+
+    /// Logs in to every broker by SASL.
+    pub fn login(self, login: Login) -> Self {
+        Self { login: Some(login), ..self }
     }
 
     /// How long a look-up or an admin call may take, retries included. Default: 30 s.
@@ -75,6 +83,28 @@ impl ClientConfig {
     /// The largest reply that a connection takes; a larger one closes it. Default: 128 MiB.
     pub fn reply_bytes_max(self, reply_bytes_max: usize) -> Self {
         Self { reply_bytes_max, ..self }
+    }
+}
+
+/// A user and a password, which `Debug` does not show.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Login {
+    pub(crate) user: String,
+    pub(crate) password: Password,
+    pub(crate) mechanism: Mechanism,
+}
+
+impl Login {
+    /// Logs in by SCRAM-SHA-256.
+    pub fn new(user: impl Into<String>, password: impl Into<Password>) -> Login {
+        let mechanism = Mechanism::Scram(Scram::Sha256);
+        Login { user: user.into(), password: password.into(), mechanism }
+    }
+
+    /// Uses another mechanism. PLAIN sends the password itself, so it belongs on TLS.
+    pub fn mechanism(self, mechanism: Mechanism) -> Login {
+        Login { mechanism, ..self }
     }
 }
 

@@ -50,6 +50,16 @@ pub enum Error {
     /// The TLS handshake failed for another reason.
     #[error("TLS with {address} failed: {cause}")]
     Tls { address: String, cause: String },
+    /// The broker serves nothing before a login, and this client has none.
+    #[error(
+        "{address} wants a login, by {}; give a user and a password \
+         (--user, with --password-file or LARCH_PASSWORD)",
+        .mechanisms.join(" or ")
+    )]
+    LoginRequired { address: String, mechanisms: Vec<String> },
+    /// The broker and this client could not complete a login. `cause` ends with the next step.
+    #[error("cannot log in to {address} as {user:?}: {cause}")]
+    Login { address: String, user: String, cause: String },
     /// The peer's bytes break Kafka's protocol, or a limit of this client.
     #[error("cannot use the reply from {address}: {cause}")]
     Protocol { address: String, cause: String },
@@ -60,7 +70,7 @@ pub enum Error {
     #[error("{address} answered for {subject}: {code}{}{}", detail(.message), advice(*.code))]
     Broker { address: String, subject: String, code: ErrorCode, message: Option<String> },
     /// A broker will not carry out an operator's order as things stand.
-    #[error("{address} refused: {reason}")]
+    #[error("{address} refused: {reason}{}", about_rights(*.code))]
     Refused { address: String, code: ErrorCode, reason: String },
     /// The call is one of Larch's own.
     #[error("the broker at {address} is not Larch, and only Larch has this command")]
@@ -99,6 +109,9 @@ pub enum Error {
     /// The group does not exist.
     #[error("{address} has no group {group:?}; check the name with `larch-admin group list`")]
     NoSuchGroup { address: String, group: String },
+    /// The user does not exist.
+    #[error("{address} has no user {user:?}; check the name with `larch-admin user list`")]
+    NoSuchUser { address: String, user: String },
     /// Only a group without members can be moved or deleted.
     #[error("group {group:?} has members; stop them first, or wait for their sessions to end")]
     GroupInUse { group: String },
@@ -185,7 +198,7 @@ pub(crate) fn left_out(address: &str, subject: impl Display) -> Error {
     Error::Protocol { address: address.to_owned(), cause: format!("it leaves out {subject}") }
 }
 
-fn detail(message: &Option<String>) -> String {
+pub(crate) fn detail(message: &Option<String>) -> String {
     match message.as_deref().map(|text| text.trim_end_matches('.')) {
         None | Some("") => String::new(),
         Some(text) => format!(": {text}"),
@@ -206,6 +219,18 @@ fn advice(code: ErrorCode) -> &'static str {
         }
         ErrorCode::INVALID_SESSION_TIMEOUT => "; choose one within the broker's limits",
         ErrorCode::UNKNOWN_SERVER_ERROR => "; see the broker's log",
+        _ => about_rights(code),
+    }
+}
+
+fn about_rights(code: ErrorCode) -> &'static str {
+    match code {
+        ErrorCode::TOPIC_AUTHORIZATION_FAILED
+        | ErrorCode::GROUP_AUTHORIZATION_FAILED
+        | ErrorCode::CLUSTER_AUTHORIZATION_FAILED
+        | ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED => {
+            "; connect as a user who has that right, or ask for it (`larch-admin acl add`)"
+        }
         _ => "",
     }
 }

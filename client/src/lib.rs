@@ -44,10 +44,11 @@ mod trust;
 
 pub use admin::{
     Admin, Candidates, ConfigEntry, ConfigSource, Group, GroupDescription, GroupMember,
-    GroupProtocol, NewTopic, Progress, Reassignment, TopicDescription,
+    GroupProtocol, NewTopic, Progress, Quota, QuotaEntity, QuotaName, Rate, Reassignment,
+    TopicDescription, User,
 };
 pub use client::Client;
-pub use config::{ClientConfig, Tls};
+pub use config::{ClientConfig, Login, Tls};
 pub use connection::Connection;
 pub use consumer::{ConsumedRecord, Consumer, ConsumerConfig, Start};
 pub use error::{Error, Result};
@@ -57,7 +58,8 @@ pub use larch_protocol::admin::{
     PartitionMove,
 };
 pub use larch_protocol::compression::Codec;
-pub use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, TopicId};
+pub use larch_protocol::sasl::{Mechanism, Password, Scram};
+pub use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, TopicId, acl};
 pub use metadata::{Broker, Cluster, Partition, Topic};
 pub use offsets::{Isolation, OffsetQuery};
 pub use producer::{

@@ -46,12 +46,7 @@ impl Admin {
     /// Every config of a topic, by name.
     pub async fn topic_config(&self, topic: &str) -> Result<Vec<ConfigEntry>> {
         check_name(topic)?;
-        let request = describe(topic);
-        let reading = || async {
-            let (from, reply) = self.client.ask_any(&request).await?;
-            entries(&from, topic, &reply)
-        };
-        self.client.retry(reading).await
+        self.ask_any(&describe(topic), |from, reply| entries(from, topic, &reply)).await
     }
 
     /// Sets the configs that have a value, and returns the others to their defaults. Either all

@@ -3,6 +3,7 @@
 //! Brokers learn of a change one by one. A call that changes something therefore waits a little
 //! for all of them, so that the caller's next request sees the change wherever it goes.
 
+mod acls;
 mod configs;
 mod dirs;
 mod groups;
@@ -11,8 +12,10 @@ mod leaders;
 mod moves;
 mod own;
 mod quorum;
+mod quotas;
 mod records;
 mod topics;
+mod users;
 
 use std::time::Duration;
 
@@ -25,8 +28,10 @@ pub use self::configs::{ConfigEntry, ConfigSource};
 pub use self::groups::{Group, GroupDescription, GroupMember, GroupProtocol};
 pub use self::leaders::Candidates;
 pub use self::moves::{Progress, Reassignment};
+pub use self::quotas::{Quota, QuotaEntity, QuotaName, Rate};
 pub use self::records::TopicDescription;
 pub use self::topics::NewTopic;
+pub use self::users::User;
 use crate::metadata::Metadata;
 use crate::retry::wire_ms;
 use crate::{Client, Cluster, Connection, Error, Result};
@@ -35,9 +40,9 @@ use crate::{Client, Cluster, Connection, Error, Result};
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics, partitions, groups, log directories and brokers, and describes the cluster.
-/// Each call retries until the client's timeout, but an order about a directory, a leader or a node
-/// is sent only once.
+/// Manages topics, partitions, groups, log directories, brokers, users, ACLs and quotas, and
+/// describes the cluster. Each call retries until the client's timeout, but an order about a
+/// directory, a leader or a node is sent only once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,
@@ -97,6 +102,19 @@ impl Admin {
                 judge(connection.address(), connection.send(request).await?)
             })
             .await
+    }
+
+    /// Sends `request` to any broker until `judge`, given its address and reply, is content.
+    async fn ask_any<R: RequestResponsePair + Sync, T>(
+        &self,
+        request: &R,
+        judge: impl Fn(&str, R::Response) -> Result<T>,
+    ) -> Result<T> {
+        let asking = || async {
+            let (from, reply) = self.client.ask_any(request).await?;
+            judge(&from, reply)
+        };
+        self.client.retry(asking).await
     }
 
     /// Gives a `call` on `connection` the client's timeout, and no second try.

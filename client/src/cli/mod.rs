@@ -7,10 +7,12 @@ pub mod json;
 mod options;
 pub mod output;
 pub mod parse;
+pub mod password;
 mod signals;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::{fmt, io};
+use std::{fmt, fs, io};
 
 use clap::Parser;
 use clap_complete::Shell;
@@ -61,10 +63,7 @@ impl From<Error> for Failure {
 /// Parses the command line, runs `main`, and turns its result into a message and an exit code.
 pub fn run<A: Parser>(main: impl AsyncFnOnce(A) -> Result<(), Failure>) -> ExitCode {
     let name = A::command().get_name().to_owned();
-    let result = match completions::<A>() {
-        Some(script) => output::print(&script),
-        None => on_runtime(main(A::parse())),
-    };
+    let result = document::<A>().unwrap_or_else(|| on_runtime(main(A::parse())));
     let (code, message) = match result {
         Ok(()) | Err(Failure::ClosedPipe) => return ExitCode::SUCCESS,
         Err(Failure::Failed(message)) => (1, message),
@@ -75,14 +74,21 @@ pub fn run<A: Parser>(main: impl AsyncFnOnce(A) -> Result<(), Failure>) -> ExitC
     ExitCode::from(code)
 }
 
-/// `--completions` needs none of the arguments that are otherwise required.
-fn completions<A: Parser>() -> Option<Vec<u8>> {
+/// Serves `--completions` and `--man`, which need none of the arguments that are otherwise required.
+fn document<A: Parser>() -> Option<Result<(), Failure>> {
     let matches = A::command().ignore_errors(true).try_get_matches().ok()?;
+    if let Some(dir) = matches.get_one::<PathBuf>("man") {
+        let written =
+            fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(A::command(), dir));
+        return Some(written.map_err(|cause| {
+            Failure::Failed(format!("cannot write man pages into {}: {cause}", dir.display()))
+        }));
+    }
     let shell = *matches.get_one::<Shell>("completions")?;
     let (mut command, mut script) = (A::command(), Vec::new());
     let name = command.get_name().to_owned();
     clap_complete::generate(shell, &mut command, name, &mut script);
-    Some(script)
+    Some(output::print(&script))
 }
 
 /// `main` runs on this thread and may block on stdout; the connections have a thread of their own.

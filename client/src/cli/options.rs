@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
 use clap_complete::Shell;
 use tracing::level_filters::LevelFilter;
 
-use super::{Failure, output, parse};
-use crate::{Client, ClientConfig, Tls};
+use super::{Failure, output, parse, password};
+use crate::{Client, ClientConfig, Login, Mechanism, Tls};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A wrong address should not take the whole default timeout to show.
@@ -35,6 +36,16 @@ pub struct Common {
     /// The private key of --cert
     #[arg(long, global = true, value_name = "FILE", requires = "cert")]
     key_file: Option<PathBuf>,
+    /// Log in as this user, with the password in --password-file or else LARCH_PASSWORD
+    #[arg(long, global = true, value_name = "NAME", value_parser = parse::user)]
+    user: Option<String>,
+    /// A file that holds the password of --user
+    #[arg(long, global = true, value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// How to log in [default: SCRAM-SHA-256]
+    #[arg(long, global = true, value_name = "MECHANISM", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(Mechanism::ALL.map(Mechanism::name)).try_map(|name| name.parse::<Mechanism>()))]
+    sasl_mechanism: Option<Mechanism>,
     /// How long to wait for brokers, retries included [default: 30s, and 5s for the first contact]
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse::timeout)]
     pub timeout: Option<Duration>,
@@ -50,6 +61,9 @@ pub struct Common {
     /// Print a completion script for a shell, and exit
     #[arg(long, value_name = "SHELL")]
     completions: Option<Shell>,
+    /// Write the man pages into a folder, and exit
+    #[arg(long, value_name = "DIR", hide = true)]
+    man: Option<PathBuf>,
 }
 
 impl Common {
@@ -65,6 +79,9 @@ impl Common {
             .timeout(self.timeout())
             .request_timeout(self.timeout())
             .connect_timeout(limit);
+        if let Some(login) = self.login()? {
+            config = config.login(login);
+        }
         let ca = self.ca.as_deref();
         let tls = match self.cert.as_deref().zip(self.key_file.as_deref()) {
             Some((cert, key)) => Some(Tls::mutual(ca, cert, key)),
@@ -74,6 +91,22 @@ impl Common {
             config = config.tls(tls.map_err(|error| Failure::Failed(error.to_string()))?);
         }
         Ok(Client::connect(config).await?)
+    }
+
+    fn login(&self) -> Result<Option<Login>, Failure> {
+        let Some(user) = &self.user else {
+            // Not left to clap, which cannot see across a subcommand.
+            return match self.password_file.is_some() || self.sasl_mechanism.is_some() {
+                true => Err(Failure::Usage("a login needs a name; add --user".into())),
+                false => Ok(None),
+            };
+        };
+        let password = match &self.password_file {
+            Some(path) => password::from_file(path)?,
+            None => password::from_environment()?,
+        };
+        let login = Login::new(user, password);
+        Ok(Some(self.sasl_mechanism.into_iter().fold(login, Login::mechanism)))
     }
 
     /// `--timeout`, or its default.

@@ -16,6 +16,14 @@ pub fn group(text: &str) -> Result<String, String> {
     if text.is_empty() { Err("a group's name cannot be empty".into()) } else { Ok(text.to_owned()) }
 }
 
+/// A user's name.
+pub fn user(text: &str) -> Result<String, String> {
+    match text.is_empty() || text.contains(char::is_control) {
+        true => Err("a user's name cannot be empty, or hold a control character".into()),
+        false => Ok(text.to_owned()),
+    }
+}
+
 /// A partition's number.
 pub fn partition(text: &str) -> Result<PartitionIndex, String> {
     let number = text.trim().parse().ok().and_then(PartitionIndex::from_wire);

@@ -1,11 +1,12 @@
-//! Opens a connection: TCP, TLS, then ApiVersions. A wrong setting is told apart from an absent
-//! broker here, so that it is reported at once instead of being retried.
+//! Opens a connection: TCP, TLS, ApiVersions, then a login. A wrong setting is told apart from an
+//! absent broker here, so that it is reported at once instead of being retried.
 
 use std::collections::HashMap;
 use std::io;
 use std::ops::RangeInclusive;
 
-use larch_protocol::wire::ApiVersionsRequest;
+use bytes::Bytes;
+use larch_protocol::wire::{ApiVersionsRequest, KafkaRequest};
 use larch_protocol::{ErrorCode, message};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, CertificateError};
@@ -24,32 +25,35 @@ const GREETING_BYTES_MAX: usize = 1 << 20;
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
-type Versions = HashMap<i16, RangeInclusive<i16>>;
+pub(super) type Versions = HashMap<i16, RangeInclusive<i16>>;
 
-pub(super) async fn dial(
-    address: &str,
-    config: &ClientConfig,
-) -> Result<(Box<dyn Stream>, Versions)> {
-    let (host, port) = split_address(address)?;
-    let dialer = Dialer { address, host, port, config };
-    let opening = async {
-        let mut stream = dialer.open().await?;
-        let versions = dialer.greet(&mut stream).await?;
-        Ok((stream, versions))
-    };
-    let patience = config.connect_timeout;
-    let silent = |_| dialer.unreachable(format!("no answer within {patience:?}"));
-    timeout(patience, opening).await.map_err(silent)?
-}
-
-struct Dialer<'a> {
-    address: &'a str,
+pub(super) struct Dialer<'a> {
+    pub address: &'a str,
     host: &'a str,
     port: u16,
     config: &'a ClientConfig,
 }
 
-impl Dialer<'_> {
+impl<'a> Dialer<'a> {
+    pub fn new(address: &'a str, config: &'a ClientConfig) -> Result<Self> {
+        let (host, port) = split_address(address)?;
+        Ok(Dialer { address, host, port, config })
+    }
+
+    pub async fn dial(&self) -> Result<(Box<dyn Stream>, Versions)> {
+        let opening = async {
+            let mut stream = self.open().await?;
+            let versions = self.greet(&mut stream).await?;
+            if let Some(login) = &self.config.login {
+                self.log_in(&mut stream, &versions, login).await?;
+            }
+            Ok((stream, versions))
+        };
+        let patience = self.config.connect_timeout;
+        let silent = |_| self.unreachable(format!("no answer within {patience:?}"));
+        timeout(patience, opening).await.map_err(silent)?
+    }
+
     async fn tcp(&self) -> Result<TcpStream> {
         let stream = TcpStream::connect((self.host, self.port)).await;
         stream.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp)).map_err(|e| self.explain(&e))
@@ -80,17 +84,7 @@ impl Dialer<'_> {
         });
         let address = self.address.to_owned();
         for (request, version) in [(request, 3), (ApiVersionsRequest::default(), 0)] {
-            let frame = super::encode(&self.config.client_id.as_str().into(), &request, version)?;
-            write_frame(stream, &frame).await.map_err(|cause| self.explain(&cause))?;
-            let reply = match read_frame(stream, GREETING_BYTES_MAX).await {
-                Ok(reply) => reply,
-                Err(ReadError::Io(cause)) => return Err(self.explain(&cause)),
-                Err(ReadError::Tls) => return Err(Error::TlsRequired { address }),
-                Err(ReadError::Length(_)) => {
-                    let cause = "it is not Kafka's protocol; check the port".into();
-                    return Err(Error::Protocol { address, cause });
-                }
-            };
+            let reply = self.ask(stream, &request, version).await?;
             // A refusal comes in the version 0 layout, whose code follows the correlation id.
             if reply.get(4..6) == Some(&ErrorCode::NONE.0.to_be_bytes()) {
                 let apis = super::decode::<ApiVersionsRequest>(&address, reply, version)?.api_keys;
@@ -101,6 +95,29 @@ impl Dialer<'_> {
             }
         }
         Err(Error::Unsupported { address, request: "ApiVersionsRequest" })
+    }
+
+    /// Sends a request and reads its reply, before the connection has a pump.
+    pub async fn ask(
+        &self,
+        stream: &mut impl Stream,
+        request: &impl KafkaRequest,
+        version: i16,
+    ) -> Result<Bytes> {
+        let frame = super::encode(&self.config.client_id.as_str().into(), request, version)?;
+        let written = write_frame(stream, &frame).await;
+        let address = self.address.to_owned();
+        // A broker that refuses this client's certificate hangs up, which can fail the write. Its
+        // reason is still there to be read.
+        match (read_frame(stream, GREETING_BYTES_MAX).await, written) {
+            (Err(ReadError::Io(cause)), _) | (Ok(_), Err(cause)) => Err(self.explain(&cause)),
+            (Ok(reply), Ok(())) => Ok(reply),
+            (Err(ReadError::Tls), _) => Err(Error::TlsRequired { address }),
+            (Err(ReadError::Length(_)), _) => {
+                let cause = "it is not Kafka's protocol; check the port".into();
+                Err(Error::Protocol { address, cause })
+            }
+        }
     }
 
     fn explain(&self, cause: &io::Error) -> Error {
@@ -127,11 +144,15 @@ impl Dialer<'_> {
             }
             InvalidCertificate(Expired | ExpiredContext { .. }) => "renew the broker's certificate",
             InvalidCertificate(_) => "check the broker's certificate, and this machine's clock",
+            AlertReceived(AlertDescription::CertificateExpired) => {
+                "this client's certificate has expired or is not valid yet; renew it (--cert)"
+            }
             AlertReceived(
                 AlertDescription::CertificateRequired
                 | AlertDescription::BadCertificate
                 | AlertDescription::CertificateUnknown
                 | AlertDescription::DecryptError
+                | AlertDescription::UnsupportedCertificate
                 | AlertDescription::UnknownCA,
             ) => "the broker wants a client certificate that it trusts (--cert and --key-file)",
             InvalidMessage(_) => "the port does not speak TLS; check it",

@@ -4,12 +4,13 @@
 //! its correlation id. After the first failure every request, waiting or new, gets that failure.
 
 mod dial;
+mod login;
 mod pump;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes, BytesMut};
 use larch_protocol::frame::{self, LENGTH_BYTES};
@@ -21,8 +22,13 @@ use larch_protocol::wire::{
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 
-use self::pump::Outgoing;
+use self::dial::{Dialer, Versions};
+pub(crate) use self::login::required_login;
+use self::pump::{Outgoing, State};
 use crate::{ClientConfig, Error, Result};
+
+/// The longest pause that a broker can ask for at once.
+const THROTTLE_MAX: Duration = Duration::from_secs(600);
 
 /// A pipelined connection to one broker, which neither retries nor reconnects.
 ///
@@ -47,27 +53,27 @@ pub struct Connection(Arc<Inner>);
 struct Inner {
     address: String,
     client_id: StrBytes,
-    versions: HashMap<i16, RangeInclusive<i16>>,
+    versions: Versions,
     queue: mpsc::UnboundedSender<Outgoing>,
-    failure: Arc<OnceLock<Error>>,
+    state: Arc<State>,
     pump: AbortHandle,
 }
 
 impl Connection {
-    /// Connects to `address`, shakes hands for TLS if `config` asks for it, and learns the
-    /// broker's versions. The broker list in `config` plays no part.
+    /// Connects to `address`, learns the broker's versions, and shakes hands for TLS and logs in if
+    /// `config` asks for that. The broker list in `config` plays no part.
     pub async fn connect(address: &str, config: &ClientConfig) -> Result<Connection> {
-        let (stream, versions) = dial::dial(address, config).await?;
+        let (stream, versions) = Dialer::new(address, config)?.dial().await?;
         tracing::debug!("connected to {address}");
         let (queue, requests) = mpsc::unbounded_channel();
-        let failure = Arc::new(OnceLock::new());
-        let pump = pump::run(stream, requests, address.to_owned(), config, failure.clone());
+        let state = Arc::<State>::default();
+        let pump = pump::run(stream, requests, address.to_owned(), config, state.clone());
         Ok(Connection(Arc::new(Inner {
             address: address.to_owned(),
             client_id: config.client_id.as_str().into(),
             versions,
             queue,
-            failure,
+            state,
             pump: tokio::spawn(pump).abort_handle(),
         })))
     }
@@ -79,7 +85,22 @@ impl Connection {
 
     /// Whether the connection has ended.
     pub fn is_closed(&self) -> bool {
-        self.0.failure.get().is_some() || self.0.queue.is_closed()
+        self.0.state.failure.get().is_some() || self.0.queue.is_closed()
+    }
+
+    /// Notes the `throttle_time_ms` of a reply. The broker reads nothing meanwhile (KIP-219).
+    pub(crate) fn throttle(&self, ms: i32) {
+        if let Ok(ms @ 1..) = u64::try_from(ms) {
+            tracing::debug!("{} holds this client to its quota for {ms} ms", self.address());
+            let pause = Duration::from_millis(ms).min(THROTTLE_MAX);
+            let mut until = self.0.state.throttled_until.lock();
+            *until = Some(Instant::now() + pause).max(*until);
+        }
+    }
+
+    /// Whether a pause that the broker asked for lasts until `moment`.
+    pub(crate) fn is_throttled_at(&self, moment: Instant) -> bool {
+        self.0.state.is_throttled_at(moment)
     }
 
     /// Ends the connection now, failing every request that is under way.
@@ -95,14 +116,7 @@ impl Connection {
 
     /// The version that [`Connection::send`] uses: the highest that both ends speak.
     pub fn version<R: KafkaRequest>(&self) -> Result<i16> {
-        let key = R::API_KEY.value();
-        let ours = |version: &i16| {
-            R::supports(ApiVersion::new(*version))
-                && Api::from_key(key).is_none_or(|api| api.serves(*version))
-        };
-        self.broker_versions(key)
-            .and_then(|theirs| theirs.rev().find(ours))
-            .ok_or_else(|| Error::Unsupported { address: self.0.address.clone(), request: R::NAME })
+        negotiate::<R>(self.address(), &self.0.versions)
     }
 
     /// Queues a request at the negotiated version, and returns the future of its reply.
@@ -210,7 +224,7 @@ impl Connection {
             address: self.0.address.clone(),
             cause: "this client closed it".into(),
         };
-        self.0.failure.get_or_init(closed).clone()
+        self.0.state.failure.get_or_init(closed).clone()
     }
 }
 
@@ -218,6 +232,17 @@ impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Connection").field(&self.0.address).finish()
     }
+}
+
+/// The highest version that both ends speak.
+fn negotiate<R: KafkaRequest>(address: &str, theirs: &Versions) -> Result<i16> {
+    let key = R::API_KEY.value();
+    let ours = |version: &i16| {
+        R::supports(ApiVersion::new(*version))
+            && Api::from_key(key).is_none_or(|api| api.serves(*version))
+    };
+    let shared = theirs.get(&key).and_then(|versions| versions.clone().rev().find(ours));
+    shared.ok_or_else(|| Error::Unsupported { address: address.to_owned(), request: R::NAME })
 }
 
 /// A whole frame, with correlation id 0.

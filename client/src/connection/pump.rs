@@ -5,13 +5,15 @@
 
 use std::io;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes, BytesMut};
 use larch_protocol::frame::LENGTH_BYTES;
 use larch_protocol::tls::looks_like_tls;
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
 use super::dial::Stream;
@@ -24,6 +26,20 @@ pub(super) struct Outgoing {
     pub frame: BytesMut,
     pub expects_reply: bool,
     pub done: oneshot::Sender<Bytes>,
+}
+
+/// What a connection's handles and its task both know.
+#[derive(Default)]
+pub(super) struct State {
+    pub failure: OnceLock<Error>,
+    /// When the last pause that the broker asked for is over.
+    pub throttled_until: Mutex<Option<Instant>>,
+}
+
+impl State {
+    pub fn is_throttled_at(&self, moment: Instant) -> bool {
+        *self.throttled_until.lock() > Some(moment)
+    }
 }
 
 type Awaited = (i32, oneshot::Sender<Bytes>);
@@ -42,10 +58,14 @@ pub(super) fn run(
     mut requests: mpsc::UnboundedReceiver<Outgoing>,
     address: String,
     config: &ClientConfig,
-    failure: Arc<OnceLock<Error>>,
+    state: Arc<State>,
 ) -> impl Future<Output = ()> + use<> {
-    let pump =
-        Pump { address, patience: config.request_timeout, bytes_max: config.reply_bytes_max };
+    let pump = Pump {
+        address,
+        patience: config.request_timeout,
+        bytes_max: config.reply_bytes_max,
+        state,
+    };
     async move {
         let (reader, mut writer) = tokio::io::split(stream);
         let (expect, mut awaited) = mpsc::unbounded_channel();
@@ -59,7 +79,7 @@ pub(super) fn run(
             };
             if let Err((error, _request)) = ended {
                 tracing::debug!("{error}");
-                failure.get_or_init(|| error);
+                pump.state.failure.get_or_init(|| error);
                 return;
             }
         }
@@ -72,6 +92,7 @@ struct Pump {
     address: String,
     patience: Duration,
     bytes_max: usize,
+    state: Arc<State>,
 }
 
 /// A failure, with the request that met it.
@@ -95,7 +116,7 @@ impl Pump {
             } else {
                 Some(done)
             };
-            match timeout(self.patience, write_frame(writer, &frame)).await {
+            match self.patiently(write_frame(writer, &frame)).await {
                 Ok(Ok(())) => drop(on_written.map(|done| done.send(Bytes::new()))),
                 Ok(Err(cause)) => return Err((self.lost(&cause), on_written)),
                 Err(_) => return Err((self.silent(), on_written)),
@@ -130,7 +151,7 @@ impl Pump {
     }
 
     async fn read_reply(&self, reader: &mut (impl AsyncRead + Unpin), id: i32) -> Result<Bytes> {
-        match timeout(self.patience, read_frame(reader, self.bytes_max)).await {
+        match self.patiently(read_frame(reader, self.bytes_max)).await {
             Ok(Ok(reply)) if reply.starts_with(&id.to_be_bytes()) => Ok(reply),
             Ok(Ok(_)) => Err(self.broken("it answers another request".into())),
             Ok(Err(ReadError::Io(cause))) => Err(self.lost(&cause)),
@@ -140,6 +161,18 @@ impl Pump {
                 self.bytes_max
             ))),
             Err(_) => Err(self.silent()),
+        }
+    }
+
+    /// Gives up on `work` only after a whole timeout in which the broker was not throttling.
+    async fn patiently<F: Future>(&self, work: F) -> Result<F::Output, Elapsed> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            let began = Instant::now();
+            match timeout(self.patience, &mut work).await {
+                Err(_) if self.state.is_throttled_at(began) => {}
+                outcome => return outcome,
+            }
         }
     }
 

@@ -24,7 +24,7 @@ pub(super) struct Answered<R> {
     node: NodeId,
     id: u64,
     keys: Vec<Key>,
-    reply: Result<(Connection, R)>,
+    pub reply: Result<(Connection, R)>,
 }
 
 impl Consumer {
@@ -32,7 +32,9 @@ impl Consumer {
     pub(super) fn start_requests(&mut self, now: Instant) {
         let mut due = BTreeMap::<NodeId, Vec<Key>>::new();
         for (key, cursor) in &self.cursors {
-            if let Some(leader) = cursor.due(now).filter(|it| !self.pending.contains_key(it)) {
+            let is_free =
+                |it: &NodeId| !self.pending.contains_key(it) && !self.is_throttled(*it, now);
+            if let Some(leader) = cursor.due(now).filter(is_free) {
                 due.entry(leader).or_default().push(key.clone());
             }
         }
@@ -41,6 +43,11 @@ impl Consumer {
                 keys.into_iter().partition(|key| self.cursors[key].lineage.question().is_none());
             if doubted.is_empty() { self.fetch(node, valid) } else { self.validate(node, doubted) }
         }
+    }
+
+    /// Whether a broker has asked for a pause, to hold this client to its quota.
+    pub(super) fn is_throttled(&self, node: NodeId, now: Instant) -> bool {
+        self.connections.get(&node).is_some_and(|connection| connection.is_throttled_at(now))
     }
 
     /// Ends the requests that no partition waits for. One that a dead machine never answers would

@@ -58,6 +58,9 @@ impl Consumer {
     }
 
     pub(super) fn on_fetched(&mut self, now: Instant, answered: Answered<FetchResponse>) {
+        if let Ok((connection, reply)) = &answered.reply {
+            connection.throttle(reply.throttle_time_ms);
+        }
         let (keys, reply) = self.accept(answered);
         let mut listed = HashMap::new();
         let from = reply.and_then(|(from, reply)| {

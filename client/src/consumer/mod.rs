@@ -162,7 +162,11 @@ impl Consumer {
             () = tokio::time::sleep(TICK) => None,
         };
         let now = Instant::now();
-        self.cursors.values_mut().for_each(|cursor| cursor.waited += now - began);
+        // Waiting for a quota is no outage.
+        let throttled = self.connections.keys().filter(|&&node| self.is_throttled(node, began));
+        let throttled: Vec<_> = throttled.map(|&node| Some(node)).collect();
+        let waiting = self.cursors.values_mut().filter(|it| !throttled.contains(&it.leader));
+        waiting.for_each(|cursor| cursor.waited += now - began);
         match event {
             Some(Event::Fetched(fetched)) => self.on_fetched(now, fetched),
             Some(Event::Validated(validated)) => self.on_validated(now, validated),

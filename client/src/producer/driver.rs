@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use larch_protocol::wire::ApiVersionsRequest;
 use tokio::sync::watch;
 
 use super::accumulator::Key;
@@ -29,6 +28,9 @@ const TICK: Duration = Duration::from_millis(20);
 const REFRESH_AGE: Duration = Duration::from_secs(30);
 /// A batch this old hints at a leader that has hung and been replaced.
 const STALL: Duration = Duration::from_secs(1);
+/// With `acks=0`, a link that has been quiet for this long is asked whether its records arrived.
+/// A broker may then close it as idle without casting doubt on them.
+const CONFIRM_AFTER: Duration = Duration::from_millis(200);
 
 pub(super) struct Driver {
     shared: Arc<Shared>,
@@ -45,6 +47,8 @@ pub(super) struct Driver {
     renewing: bool,
     /// With `acks=0`, a connection that closes is the only sign of a refused record.
     unconfirmed: Option<Error>,
+    /// How many confirmations are under way.
+    confirming: usize,
 }
 
 struct Route {
@@ -63,10 +67,13 @@ struct Link {
     in_flight: usize,
     dialling: bool,
     failures: u32,
+    /// When it last carried records with `acks=0`, unless they are being confirmed or have been.
+    sent_blind: Option<Instant>,
 }
 
 enum Event {
     Replies(NodeId, Vec<Reply>),
+    Confirmed(Result<()>),
     Dialled(NodeId, Result<Connection>),
     Metadata(Result<Metadata>),
     Identity(Result<Identity>),
@@ -90,6 +97,7 @@ impl Driver {
             refreshing: false,
             renewing: false,
             unconfirmed: None,
+            confirming: 0,
         }
     }
 
@@ -106,12 +114,6 @@ impl Driver {
                 self.handle(event);
             }
         }
-        if shared.config.acks == Acks::None {
-            // A broker answers in order, so this reply shows that it has read every record.
-            for connection in self.links.values().filter_map(|link| link.connection.as_ref()) {
-                connection.send_at(&ApiVersionsRequest::default(), 0).await?;
-            }
-        }
         self.unconfirmed.map_or(Ok(()), Err)
     }
 
@@ -120,19 +122,29 @@ impl Driver {
         let (mut pause, mut unsettled, ended) = self.collect(now);
         let (client, config) = (&self.shared.client, &self.shared.config);
         for route in self.routes.values_mut() {
-            route.sequencer.expire(now, config.delivery_timeout, || client.silence(route.leader));
+            // Waiting for a quota is no failure, so the timeout runs from the end of the pause.
+            let link = route.leader.and_then(|leader| self.links.get(&leader)?.connection.as_ref());
+            let since = now.checked_sub(config.delivery_timeout);
+            let throttled = link.zip(since).is_some_and(|(link, at)| link.is_throttled_at(at));
+            if !throttled || route.sequencer.trouble.is_some() {
+                let silence = || client.silence(route.leader);
+                route.sequencer.expire(now, config.delivery_timeout, silence);
+            }
         }
         let oldest = || self.routes.values().filter_map(|route| route.sequencer.oldest());
         unsettled = oldest().map(|batch| batch.serial).fold(unsettled, u64::min);
         self.settled.send_if_modified(|settled| std::mem::replace(settled, unsettled) != unsettled);
-        if oldest().next().is_none() {
-            return (!ended).then_some(pause);
+        let is_done = oldest().next().is_none();
+        pause = pause.min(self.confirm(now, ended && is_done));
+        if is_done {
+            return (!ended || self.confirming > 0).then_some(pause);
         }
         pause = pause.min(TICK);
         self.refresh(now);
         self.renew_identity();
         for (leader, keys) in self.waiting_by_leader() {
-            if let Some(connection) = self.connection(leader) {
+            if let Some(connection) = self.connection(leader).filter(|it| !it.is_throttled_at(now))
+            {
                 while self.send_round(now, leader, &connection, &keys) {}
             }
         }
@@ -168,6 +180,24 @@ impl Driver {
         (pause, lowest, ended)
     }
 
+    /// Confirms the links that are quiet, or `all`. Returns the time until the next is due.
+    fn confirm(&mut self, now: Instant, all: bool) -> Duration {
+        let mut pause = Duration::MAX;
+        for link in self.links.values_mut() {
+            let (Some(connection), Some(sent)) = (&link.connection, link.sent_blind) else {
+                continue;
+            };
+            match CONFIRM_AFTER.checked_sub(now.duration_since(sent)) {
+                Some(left) if !all => pause = pause.min(left),
+                _ => {
+                    (link.sent_blind, self.confirming) = (None, self.confirming + 1);
+                    self.jobs.push(request::confirm(connection).map(Event::Confirmed).boxed());
+                }
+            }
+        }
+        pause
+    }
+
     fn waiting_by_leader(&mut self) -> BTreeMap<NodeId, Vec<Key>> {
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
         for (key, route) in &self.routes {
@@ -187,10 +217,9 @@ impl Driver {
         let link = self.links.entry(node).or_default();
         if let Some(closed) = link.connection.take_if(|connection| connection.is_closed()) {
             self.doubt = true;
-            if self.shared.config.acks == Acks::None {
-                let cause = "with acks=0, records sent before that may be lost".into();
-                let address = closed.address().to_owned();
-                self.unconfirmed = Some(Error::Disconnected { address, cause });
+            if link.sent_blind.take().is_some() {
+                self.confirming += 1;
+                self.jobs.push(request::confirm(&closed).map(Event::Confirmed).boxed());
             }
         }
         if link.connection.is_none() && !link.dialling && link.in_flight == 0 {
@@ -235,7 +264,9 @@ impl Driver {
                 return any;
             }
             any = true;
-            self.links.entry(node).or_default().in_flight += 1;
+            let link = self.links.entry(node).or_default();
+            link.in_flight += 1;
+            link.sent_blind = (config.acks == Acks::None).then_some(now);
             let replies = request::produce(connection, config.acks, timeout_ms, batches);
             self.jobs.push(replies.map(move |replies| Event::Replies(node, replies)).boxed());
         }
@@ -281,6 +312,10 @@ impl Driver {
                     route.superseded = None;
                     route.sequencer.on_reply(now, ticket, reply);
                 }
+            }
+            Event::Confirmed(outcome) => {
+                self.confirming -= 1;
+                self.unconfirmed = outcome.err().or(self.unconfirmed.take());
             }
             Event::Dialled(node, dialled) => {
                 let link = self.links.entry(node).or_default();

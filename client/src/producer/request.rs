@@ -6,14 +6,16 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use larch_protocol::wire::produce_request::{PartitionProduceData, TopicProduceData};
-use larch_protocol::wire::{InitProducerIdRequest, ProduceRequest, ProduceResponse};
+use larch_protocol::wire::{
+    ApiVersionsRequest, InitProducerIdRequest, ProduceRequest, ProduceResponse,
+};
 use larch_protocol::{Offset, ProducerEpoch, ProducerId, message};
 
 use super::Acks;
 use super::accumulator::Key;
 use super::sequencer::Identity;
 use crate::error::{check, left_out};
-use crate::{Client, Connection, Result};
+use crate::{Client, Connection, Error, Result};
 
 /// A batch's partition and ticket, and its base offset or its error.
 pub(super) type Reply = (Key, u64, Result<Option<Offset>>);
@@ -54,12 +56,27 @@ pub(super) fn produce(
         let written = connection.send_without_reply(&request);
         return written.map(|written| alike(sent, written.map(|()| None))).boxed();
     }
-    let from = connection.address().to_owned();
-    let reading = move |reply| match reply {
-        Ok(reply) => read(&from, sent, &reply),
+    let from = connection.clone();
+    let reading = move |reply: Result<ProduceResponse>| match reply {
+        Ok(reply) => {
+            from.throttle(reply.throttle_time_ms);
+            read(from.address(), sent, &reply)
+        }
         Err(error) => alike(sent, Err(error)),
     };
     connection.send(&request).map(reading).boxed()
+}
+
+/// A broker answers in order, so any reply shows that it has read every record sent before.
+pub(super) fn confirm(connection: &Connection) -> BoxFuture<'static, Result<()>> {
+    let (reply, address) =
+        (connection.send_at(&ApiVersionsRequest::default(), 0), connection.address().to_owned());
+    let cause = "with acks=0, records sent before that may be lost".into();
+    let explained = |error| match error {
+        Error::Disconnected { .. } => Error::Disconnected { address, cause },
+        other => other,
+    };
+    reply.map(|reply| reply.map(drop).map_err(explained)).boxed()
 }
 
 fn alike(sent: Vec<(Key, u64)>, result: Result<Option<Offset>>) -> Vec<Reply> {

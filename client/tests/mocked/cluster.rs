@@ -67,6 +67,10 @@ pub struct State {
     pub producer_ids: i64,
     /// How many Produce requests have come.
     pub produced: usize,
+    /// The pause that each reply to a Produce or a Fetch asks for.
+    pub throttle_time_ms: i32,
+    /// How many connections were closed as idle, after they had confirmed records with `acks=0`.
+    pub closed_idle: usize,
     pub ports: Vec<i32>,
 }
 
@@ -107,9 +111,17 @@ impl Cluster {
                 // Stands in for the long poll.
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
+            let wants_reply = request.head.api_key != Api::Produce.key()
+                || request.decode::<ProduceRequest>().acks != 0;
             if matches!(fault, Fault::HangUp | Fault::StoreAndHangUp)
-                || (!silent && stream.write_all(&reply).await.is_err())
+                || (!silent && wants_reply && stream.write_all(&reply).await.is_err())
             {
+                return;
+            }
+            if (request.head.api_key, request.head.version) == (Api::ApiVersions.key(), 0) {
+                stream.shutdown().await.ok();
+                assert!(Request::read(&mut stream).await.is_none());
+                self.state().closed_idle += 1;
                 return;
             }
         }
@@ -212,7 +224,10 @@ impl State {
             base_offset: result.map_or(-1, |base| base as i64),
         })];
         let topic = message!(TopicProduceResponse { name: "t".into(), partition_responses });
-        message!(ProduceResponse { responses: vec![topic] })
+        message!(ProduceResponse {
+            responses: vec![topic],
+            throttle_time_ms: self.throttle_time_ms
+        })
     }
 
     fn fetch(
@@ -234,7 +249,7 @@ impl State {
             records: Some(if gives { records } else { Bytes::new() }),
         })];
         let topic = message!(FetchableTopicResponse { topic: "t".into(), partitions });
-        message!(FetchResponse { responses: vec![topic] })
+        message!(FetchResponse { responses: vec![topic], throttle_time_ms: self.throttle_time_ms })
     }
 
     fn epoch_end(

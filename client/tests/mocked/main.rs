@@ -5,6 +5,8 @@ mod connection;
 mod consumer;
 mod leaders;
 mod log;
+mod login;
+mod pauses;
 mod producer;
 mod socket;
 mod tls;

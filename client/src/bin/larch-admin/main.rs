@@ -1,6 +1,7 @@
 //! `larch-admin`: manages a cluster. Each family of commands has a file, with a `Command` and
 //! its `run`.
 
+mod acl;
 mod brokers;
 mod cluster;
 mod config_value;
@@ -9,7 +10,9 @@ mod dir;
 mod group;
 mod moves;
 mod partition;
+mod quota;
 mod topic;
+mod user;
 
 use std::process::ExitCode;
 
@@ -45,6 +48,15 @@ enum Family {
     /// Check the cluster's health, drain and remove brokers, rebalance, and change the voters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Create, list and delete users, and change their passwords
+    #[command(subcommand)]
+    User(user::Command),
+    /// Give, list and take away rights
+    #[command(subcommand)]
+    Acl(acl::Command),
+    /// Limit how fast users and clients may produce and fetch
+    #[command(subcommand)]
+    Quota(quota::Command),
 }
 
 const EXAMPLES: &str = "Examples:
@@ -55,7 +67,10 @@ const EXAMPLES: &str = "Examples:
   larch-admin dir list
   larch-admin dir move orders:0 --broker 1 --to /data/b --wait
   larch-admin group describe billing
-  larch-admin cluster status --wait";
+  larch-admin cluster status --wait
+  larch-admin user create ann --new-password-file ann.pw
+  larch-admin acl add --principal ann --consumer --topic orders --group billing
+  larch-admin quota set --for-user ann --produce 10MiB";
 
 fn main() -> ExitCode {
     cli::run(administer)
@@ -68,6 +83,9 @@ async fn administer(args: Args) -> Result<(), Failure> {
         Family::Partition(command) => command.run(&console).await,
         Family::Group(command) => command.run(&console).await,
         Family::Cluster(command) => command.run(&console).await,
+        Family::User(command) => command.run(&console).await,
+        Family::Acl(command) => command.run(&console).await,
+        Family::Quota(command) => command.run(&console).await,
         Family::Dir(command) => command.run(&console).await,
     }
 }
