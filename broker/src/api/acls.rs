@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use larch_controller::{CreateAcls, DeleteAcls, Each, Image, Proposal, Rejection};
+use larch_controller::{CreateAcls, DeleteAcls, Each, Image, Rejection};
 use larch_protocol::acl::{
     ANY, Acl, AclFilter, Operation, Pattern, PatternFilter, Permission, ResourceType,
 };
@@ -17,7 +17,7 @@ use larch_protocol::wire::{
 };
 use larch_protocol::{ErrorCode, message};
 
-use super::topics::owned;
+use super::topics::{Plan, owned};
 use super::{Client, verdict};
 use crate::broker::Broker;
 
@@ -36,25 +36,6 @@ fn require_enabled(broker: &Broker) -> Result<(), Rejection> {
         .acls
         .then_some(())
         .ok_or(Rejection::new(ErrorCode::SECURITY_DISABLED, why))
-}
-
-/// Proposes those of `items` that have not been refused already, and gives an outcome for each.
-pub(super) async fn propose_each<I, T, P: Proposal<Output = Each<T>>>(
-    broker: &Broker,
-    items: Each<I>,
-    validate_only: bool,
-    propose: impl FnOnce(Vec<I>) -> P,
-) -> Each<T> {
-    let mut accepted = Vec::new();
-    let sorted: Each = items.into_iter().map(|item| item.map(|it| accepted.push(it))).collect();
-    let outcomes = match accepted.is_empty() {
-        true => Ok(Vec::new()),
-        false if validate_only => broker.controller.dry_run(propose(accepted)),
-        false => broker.propose(propose(accepted)).await,
-    };
-    let mut outcomes = outcomes.map(Vec::into_iter);
-    let mut next = || outcomes.as_mut().map_err(|it| it.clone())?.next().expect("one for each");
-    sorted.into_iter().map(|item| item.and_then(|()| next())).collect()
 }
 
 /// The metadata with every change that has been answered, on any broker. Without a quorum, it is
@@ -132,7 +113,8 @@ pub async fn create(
     let broker = &client.broker;
     let wanted = |asked| require_enabled(broker).and_then(|()| acl(asked).map_err(invalid));
     let wanted = Each::from_iter(request.creations.iter().map(wanted));
-    let outcomes = propose_each(broker, wanted.clone(), false, |acls| CreateAcls { acls }).await;
+    let outcomes =
+        Plan::of(0, false).propose_each(broker, wanted.clone(), |acls| CreateAcls { acls }).await;
     let results = wanted.iter().zip(outcomes).map(|(acl, outcome)| {
         if let (Ok(acl), Ok(())) = (acl, &outcome) {
             tracing::info!(by = client.caller.principal.as_str(), "added an ACL: {acl}");
@@ -169,7 +151,7 @@ pub async fn delete(
         }
     });
     let propose = |filters| DeleteAcls { filters };
-    let outcomes = propose_each(broker, wanted.collect(), false, propose).await;
+    let outcomes = Plan::of(0, false).propose_each(broker, wanted.collect(), propose).await;
     let removed = |acl: Acl| {
         tracing::info!(by = client.caller.principal.as_str(), "removed an ACL: {acl}");
         message!(DeleteAclsMatchingAcl {

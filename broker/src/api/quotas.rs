@@ -12,7 +12,8 @@ use larch_protocol::wire::{
     alter_client_quotas_response as altered, describe_client_quotas_response as described,
 };
 
-use super::acls::{current, invalid, propose_each};
+use super::acls::{current, invalid};
+use super::topics::Plan;
 use super::{Client, verdict};
 
 /// Kafka's entity types. Larch has no quotas of the third.
@@ -96,7 +97,7 @@ pub async fn alter(
     use altered::{EntityData, EntryData};
     let wanted = Each::from_iter(request.entries.iter().map(change));
     let (dry, propose) = (request.validate_only, |entities| AlterQuotas { entities });
-    let outcomes = propose_each(&client.broker, wanted.clone(), dry, propose).await;
+    let outcomes = Plan::of(0, dry).propose_each(&client.broker, wanted.clone(), propose).await;
     for (wanted, outcome) in wanted.iter().zip(&outcomes) {
         if let (Ok((entity, rates)), Ok(()), false) = (wanted, outcome, dry) {
             let by = client.caller.principal.as_str();

@@ -16,7 +16,8 @@ use larch_protocol::wire::{
 };
 use larch_protocol::{ErrorCode, message};
 
-use super::acls::{current, propose_each};
+use super::acls::current;
+use super::topics::Plan;
 use super::{Client, verdict};
 
 pub async fn describe(
@@ -73,7 +74,7 @@ pub async fn alter(
         Ok((name.to_owned(), changes.iter().cloned().collect::<Result<_, _>>()?))
     });
     let propose = |users| AlterUsers { users };
-    let outcomes = propose_each(&client.broker, wanted.collect(), false, propose).await;
+    let outcomes = Plan::of(0, false).propose_each(&client.broker, wanted.collect(), propose).await;
     let results = by_user.into_keys().zip(outcomes).map(|(user, outcome)| {
         if outcome.is_ok() {
             tracing::info!(by = client.caller.principal.as_str(), user, "changed a user");

@@ -45,7 +45,7 @@ pub use replicas::*;
 use security::ChangeSecurity;
 pub use security::{
     ACLS_MAX, AlterQuotas, AlterUsers, BootstrapUser, CreateAcls, CredentialChange, DeleteAcls,
-    NAME_BYTES_MAX, QUOTAS_MAX, RateChange, USERS_MAX,
+    NAME_BYTES_MAX, QUOTAS_MAX, RateChange, USERS_MAX, check_user_name,
 };
 pub use topics::{
     AtMost, CreatePartitions, CreateTopics, DeleteTopics, NewPartitions, NewTopic, TopicRef,

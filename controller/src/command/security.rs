@@ -61,7 +61,7 @@ impl Proposal for AlterUsers {
 
     fn plan(self, image: &Image) -> Plan<Each> {
         plan_each(image, self.users, |before, (user, edits)| {
-            check_name("a user's name", &user)?;
+            check_user_name(&user)?;
             let room = before.user(&user).is_some() || before.users().len() < USERS_MAX;
             require!(room, POLICY_VIOLATION, "a cluster has at most {USERS_MAX} users");
             let mut changes = Vec::new();
@@ -82,11 +82,12 @@ impl Proposal for AlterUsers {
     }
 }
 
-fn check_name(what: &str, name: &str) -> Result<(), Rejection> {
+/// Refuses a name that no user can have.
+pub fn check_user_name(name: &str) -> Result<(), Rejection> {
     require!(
         (1..=NAME_BYTES_MAX).contains(&name.len()) && !name.contains(char::is_control),
         UNACCEPTABLE_CREDENTIAL,
-        "{what} has 1 to {NAME_BYTES_MAX} bytes, and no control character"
+        "a user's name has 1 to {NAME_BYTES_MAX} bytes, and no control character"
     );
     Ok(())
 }

@@ -7,6 +7,7 @@ mod placement;
 mod quorum;
 mod replication;
 mod rules;
+mod security;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -11,6 +11,7 @@ mod validate;
 mod varint;
 
 use std::borrow::Cow;
+use std::sync::MutexGuard;
 
 pub use builder::BatchBuilder;
 pub use header::{CHECKED_FROM, HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
@@ -19,7 +20,9 @@ pub use thin::Thinned;
 pub use validate::{Admitted, Rules, admit};
 
 use crate::ErrorCode;
-use crate::compression::{Codec, DecompressError};
+use crate::compression::{Codec, DecompressError, SMALL_BYTES_MAX, large_turn};
+
+type Turn = MutexGuard<'static, ()>;
 
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
@@ -113,6 +116,19 @@ impl<'a> Batch<'a> {
             Codec::None => Cow::Borrowed(stored),
             codec => Cow::Owned(codec.decompress(stored, limit_bytes)?),
         })
+    }
+
+    /// As [`Batch::body`], for a broker's threads: large records come with the turn to hold them.
+    pub fn body_in_turn(
+        &self,
+        limit_bytes: usize,
+    ) -> Result<(Option<Turn>, Cow<'a, [u8]>), BatchError> {
+        match self.body(limit_bytes.min(SMALL_BYTES_MAX)) {
+            Err(BatchError::Decompress(DecompressError::TooLarge { .. })) => {
+                Ok((Some(large_turn()), self.body(limit_bytes)?))
+            }
+            small => Ok((None, small?)),
+        }
     }
 }
 

@@ -27,7 +27,7 @@ impl Batch<'_> {
         decompressed_bytes_max: usize,
         mut keep: impl FnMut(&Record<'_>) -> bool,
     ) -> Result<Thinned, BatchError> {
-        let body = self.body(decompressed_bytes_max)?;
+        let (_turn, body) = self.body_in_turn(decompressed_bytes_max)?;
         let (mut records, mut kept) = (self.header.records(&body), Vec::new());
         let mut header = Header { record_count: 0, max_timestamp: NO_TIMESTAMP, ..self.header };
         let mut from = 0;

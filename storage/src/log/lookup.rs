@@ -282,8 +282,10 @@ impl Log {
                     if batch.header.max_timestamp < floor {
                         continue;
                     }
-                    let body = batch.verify_crc().and_then(|()| batch.body(DECOMPRESSED_BYTES_MAX));
-                    let body = body.map_err(|_| condemn(segment, &span))?;
+                    let body = batch
+                        .verify_crc()
+                        .and_then(|()| batch.body_in_turn(DECOMPRESSED_BYTES_MAX));
+                    let (_turn, body) = body.map_err(|_| condemn(segment, &span))?;
                     for record in batch.header.records(&body).flatten() {
                         let (offset, timestamp) = (record.offset, record.timestamp);
                         if (next..limit).contains(&offset) && timestamp >= floor {

@@ -11,9 +11,10 @@ use larch_tests::locate::{checkout, peer};
 use larch_tests::{Broker, Cluster, Kafka, Output, Process, Transport, UNHURRIED, wait_within};
 use nix::sys::signal::Signal;
 
-const USAGE: &str = "usage: tests/outside [--kafka] [--kip-848] [--jobs N] [NAME...]
+const USAGE: &str = "usage: tests/outside [--kafka] [--acls] [--kip-848] [--jobs N] [NAME...]
 
   --kafka    run on Apache Kafka, not on Larch
+  --acls     turn ACLs on, with every client a super user
   --kip-848  have librdkafka's consumers speak the consumer protocol, not the classic one
   --jobs N   run this many at once (default: 6)
   NAME       only the tests whose names begin so: 0030, 0081/List, TestGroupETL
@@ -23,6 +24,7 @@ Each test's output is kept in target/outside.";
 const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
 /// Apache Kafka's default. Some tests expect two members to share a group's first generation.
 const REBALANCE_DELAY_MS: u32 = 3000;
+const ANYONE: &str = "User:ANONYMOUS";
 const GROUP_ETL: &str = "TestGroupETL";
 /// A tenth of its own default, since the brokers are a debug build.
 const GROUP_ETL_RECORDS: &str = "50000";
@@ -35,6 +37,7 @@ enum Test {
 
 struct Options {
     kafka: bool,
+    acls: bool,
     kip_848: bool,
     jobs: usize,
     tests: Vec<Test>,
@@ -52,13 +55,15 @@ fn main() -> ExitCode {
         checkout().join("target/outside").join(if options.kafka { "kafka" } else { "larch" });
     fs::create_dir_all(&logs).unwrap();
     let failed = if options.kafka {
-        let nodes = three_kafka_nodes();
+        let nodes = three_kafka_nodes(options.acls);
         let addresses = Vec::from_iter(nodes.iter().map(|node| node.address(Transport::Plain)));
         options.run_all(&addresses.join(","), &logs)
     } else {
         let partitions = format!("topics.partitions = {PARTITIONS}");
         let delay = format!("groups.initial_rebalance_delay = '{REBALANCE_DELAY_MS}ms'");
-        let cluster = Cluster::builder(3).toml(UNHURRIED).toml(&partitions).toml(&delay).start();
+        let acls = format!("security = {{ acls = {}, super_users = ['{ANYONE}'] }}", options.acls);
+        let cluster =
+            Cluster::builder(3).toml(UNHURRIED).toml(&partitions).toml(&delay).toml(&acls).start();
         let failed = options.run_all(&cluster.bootstrap(Transport::Plain), &logs);
         for id in cluster.ids() {
             fs::write(logs.join(format!("node-{id}.log")), cluster[id].log()).unwrap();
@@ -72,8 +77,12 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(!failed.is_empty()))
 }
 
-fn three_kafka_nodes() -> Vec<Kafka> {
+fn three_kafka_nodes(acls: bool) -> Vec<Kafka> {
+    let authorizer =
+        if acls { "org.apache.kafka.metadata.authorizer.StandardAuthorizer" } else { "" };
     let mut nodes = Kafka::builder()
+        .property("authorizer.class.name", authorizer)
+        .property("super.users", ANYONE)
         .property("num.partitions", &PARTITIONS.to_string())
         .property("default.replication.factor", "3")
         .property("offsets.topic.replication.factor", "3")
@@ -88,11 +97,13 @@ impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Result<Options, String> {
         let librdkafka = librdkafka::Test::all().into_iter().map(Test::Librdkafka);
         let all = Vec::from_iter(librdkafka.chain([Test::GroupEtl]));
-        let mut options = Options { kafka: false, kip_848: false, jobs: 6, tests: Vec::new() };
+        let mut options =
+            Options { kafka: false, acls: false, kip_848: false, jobs: 6, tests: Vec::new() };
         let mut names = Vec::new();
         while let Some(arg) = args.next() {
             match arg.as_str() {
                 "--kafka" => options.kafka = true,
+                "--acls" => options.acls = true,
                 "--kip-848" => options.kip_848 = true,
                 "--jobs" => {
                     let jobs = args.next().and_then(|count| count.parse().ok());

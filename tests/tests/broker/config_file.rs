@@ -23,7 +23,16 @@ fn every_example_passes_check_config() {
     for example in examples {
         // An example names certificates that its reader supplies.
         let dir = tempfile::tempdir().unwrap();
-        Pki::create(dir.path());
+        let Pki { ca, cert, key } = Pki::create(dir.path());
+        for (from, to) in [
+            (&ca, "clients-ca.pem"),
+            (&ca, "cluster-ca.pem"),
+            (&cert, "peer.pem"),
+            (&key, "peer.key"),
+        ] {
+            fs::copy(from, dir.path().join(to)).unwrap();
+        }
+        fs::write(dir.path().join("admin.pw"), "a password\n").unwrap();
         let copy = dir.path().join(example.file_name().unwrap());
         fs::copy(&example, &copy).unwrap();
         let before = files_under(dir.path());

@@ -149,7 +149,7 @@ impl Compaction {
                 if is_full || batch.header.end_offset() <= sieve.noted_end {
                     return Some(());
                 }
-                let body = batch.body(DECOMPRESSED_BYTES_MAX).ok()?;
+                let (_turn, body) = batch.body_in_turn(DECOMPRESSED_BYTES_MAX).ok()?;
                 for record in batch.header.records(&body).filter(|_| !batch.header.is_control()) {
                     let Record { offset, key, .. } = record.ok()?;
                     let key = key.filter(|_| offset >= sieve.noted_end);
