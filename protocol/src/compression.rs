@@ -1,15 +1,35 @@
 //! Kafka's four codecs, in the framings that its clients use. Every output has a cap.
+//!
+//! Invariant: decompressing allocates no more than that cap, and 16 MiB for the decoder itself.
 
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::str::FromStr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+use zstd::zstd_safe::{self, zstd_sys::ZSTD_ErrorCode};
 
 /// Java frames Snappy in blocks behind this magic and two version numbers; librdkafka does not.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_VERSIONS: &[u8] = &[0, 0, 0, 1, 0, 0, 0, 1];
 const XERIAL_BLOCK_BYTES: usize = 32 << 10;
+
+/// The most that one byte can stand for.
+const SNAPPY_RATIO_MAX: usize = 22;
+const ZSTD_RATIO_MAX: usize = 1 << 15;
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+/// Consumers' decoders refuse a larger window.
+const ZSTD_WINDOW_LOG_MAX: u8 = 27;
+
+/// In a broker, records that decompress to more than this wait for [`large_turn`].
+pub const SMALL_BYTES_MAX: usize = 4 << 20;
+
+/// Blocks until no other thread holds large decompressed records. Hold the turn as long as them.
+pub fn large_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// How a batch's records are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -96,8 +116,7 @@ impl Codec {
             }
             Codec::Snappy => unsnap(packed, limit_bytes, &mut out),
             Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit_bytes, &mut out),
-            Codec::Zstd => zstd::Decoder::with_buffer(packed)
-                .and_then(|zstd| read_capped(zstd, limit_bytes, &mut out)),
+            Codec::Zstd => unzstd(packed, limit_bytes, &mut out),
         };
         match fits {
             Ok(true) => Ok(out),
@@ -109,8 +128,51 @@ impl Codec {
 
 /// Returns whether the whole input fitted.
 fn read_capped(mut from: impl Read, limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
-    from.by_ref().take(limit_bytes as u64).read_to_end(out)?;
-    Ok(out.len() < limit_bytes || from.read(&mut [0])? == 0)
+    while out.len() < limit_bytes {
+        grow(out, 1, limit_bytes);
+        let room = out.capacity().min(limit_bytes) - out.len();
+        if from.by_ref().take(room as u64).read_to_end(out)? < room {
+            return Ok(true);
+        }
+    }
+    Ok(from.read(&mut [0])? == 0)
+}
+
+/// Makes room for `more` bytes. Left to itself, a vector would double past the limit.
+fn grow(out: &mut Vec<u8>, more: usize, limit_bytes: usize) {
+    if out.capacity() - out.len() < more {
+        out.reserve_exact(out.len().max(more).min(limit_bytes - out.len()));
+    }
+}
+
+/// Returns whether the whole input fitted. A streaming decoder would allocate whatever window the
+/// frame asks for. In one pass the output is the window, at the price of guessing its size.
+fn unzstd(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+    const NO_ROOM: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
+    const SINGLE_SEGMENT: u8 = 1 << 5;
+    if let Some([flags, window, ..]) = packed.strip_prefix(&ZSTD_MAGIC)
+        && flags & SINGLE_SEGMENT == 0
+        && 10 + (window >> 3) > ZSTD_WINDOW_LOG_MAX
+    {
+        return Err(io::Error::other("its window is over 128 MiB"));
+    }
+    let possible = packed.len().saturating_mul(ZSTD_RATIO_MAX);
+    let stated = zstd_safe::get_frame_content_size(packed).ok().flatten();
+    let mut guess = stated.map_or(packed.len().saturating_mul(16), |bytes| bytes as usize);
+    loop {
+        let room = guess.max(64 << 10).min(possible).min(limit_bytes);
+        *out = Vec::new();
+        out.reserve_exact(room);
+        match zstd_safe::decompress(out, packed) {
+            Ok(length) => {
+                out.shrink_to_fit();
+                return Ok(length <= limit_bytes);
+            }
+            Err(NO_ROOM) if room == limit_bytes => return Ok(false),
+            Err(NO_ROOM) if room < possible => guess = room.saturating_mul(8),
+            Err(code) => return Err(io::Error::other(zstd_safe::get_error_name(code))),
+        }
+    }
 }
 
 /// Returns whether the whole input fitted.
@@ -120,6 +182,10 @@ fn unsnap(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bo
         if length > limit_bytes - start {
             return Ok(false);
         }
+        if length > block.len().saturating_mul(SNAPPY_RATIO_MAX) {
+            return Err(io::Error::other("a block claims more than it can hold"));
+        }
+        grow(out, length, limit_bytes);
         out.resize(start + length, 0);
         snap::raw::Decoder::new().decompress(block, &mut out[start..])?;
         Ok(true)
@@ -171,6 +237,35 @@ mod tests {
             let refused = codec.decompress(&packed, limit_bytes);
             assert_eq!(refused, Err(DecompressError::TooLarge { limit_bytes }), "{codec}");
         }
+    }
+
+    #[test]
+    fn no_codec_allocates_past_the_limit() {
+        let plain = vec![7; 300_001];
+        for codec in Codec::ALL {
+            let mut packed = Vec::new();
+            codec.compress(&plain, None, &mut packed);
+            let out = codec.decompress(&packed, plain.len()).unwrap();
+            assert_eq!(out.capacity(), plain.len(), "{codec}");
+        }
+    }
+
+    #[test]
+    fn zstd_of_unstated_size_is_read_in_any_window_that_consumers_take() {
+        let plain = vec![7; 3 << 20];
+        let streamed = |window_log| {
+            let mut zstd = zstd::Encoder::new(Vec::new(), 1).unwrap();
+            zstd.window_log(window_log).unwrap();
+            zstd.write_all(&plain).unwrap();
+            zstd.finish().unwrap()
+        };
+        let twice = streamed(27).repeat(2);
+        assert!(Codec::Zstd.decompress(&twice, usize::MAX).unwrap() == plain.repeat(2));
+        let limit_bytes = 2 * plain.len() - 1;
+        let refused = Codec::Zstd.decompress(&twice, limit_bytes).err();
+        assert_eq!(refused, Some(DecompressError::TooLarge { limit_bytes }));
+        let refused = Codec::Zstd.decompress(&streamed(28), usize::MAX).err().unwrap();
+        assert!(refused.to_string().contains("window"), "{refused}");
     }
 
     #[test]
