@@ -7,6 +7,8 @@ use serde::Deserialize;
 use super::check::{Mistake, require};
 use super::values::{Patience, Size, Span};
 
+const PARTITIONS_MAX: u32 = larch_controller::PARTITIONS_PER_CLUSTER_MAX as u32;
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
@@ -38,7 +40,7 @@ impl Default for Limits {
             handshake_timeout: Span(Duration::from_secs(30)),
             idle_timeout: Patience(Some(Duration::from_secs(600))),
             login_frame_bytes: Size(8 << 10),
-            partitions: 200_000,
+            partitions: PARTITIONS_MAX,
             move_rate: Size(100 << 20),
             compaction_rate: Size(100 << 20),
         }
@@ -64,10 +66,11 @@ impl Limits {
         )?;
         let in_range = (1 << 10..=1 << 20).contains(&self.login_frame_bytes.0);
         require(in_range, "limits.login_frame_bytes", "it must be from 1KiB to 1MiB")?;
+        let in_range = (1..=PARTITIONS_MAX).contains(&self.partitions);
+        require(in_range, "limits.partitions", &format!("it must be from 1 to {PARTITIONS_MAX}"))?;
         for (key, count) in [
             ("connections", Some(self.connections)),
             ("connections_per_address", self.connections_per_address),
-            ("partitions", Some(self.partitions)),
         ] {
             require(count != Some(0), format!("limits.{key}"), "it must be at least 1")?;
         }

@@ -16,12 +16,13 @@ use tokio::io::AsyncRead;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore, mpsc};
 
 use super::Ending;
-use super::budget::Charge;
-use super::frames::Frames;
+use super::budget::{Charge, STALL_LIMIT};
+use super::frames::{Frame, Frames};
 use super::transport::{SendError, Transport};
 use crate::api::{self, Answer, Client, Records, Reply};
 use crate::broker::Broker;
 use crate::login::Caller;
+use crate::quotas::{self, Account, Meter};
 
 /// How far one connection's requests may run ahead of their replies.
 const AHEAD_REQUESTS: usize = 256;
@@ -32,7 +33,7 @@ const HURRY_AFTER: Duration = Duration::from_secs(1);
 struct Pending<'a> {
     answer: Answer,
     /// Held by every request but Produce, which waits for them all to let go.
-    _turn: Option<RwLockReadGuard<'a, ()>>,
+    turn: Option<RwLockReadGuard<'a, ()>>,
     _ahead: OwnedSemaphorePermit,
     _charge: Charge,
 }
@@ -65,8 +66,14 @@ async fn read<'a>(
     let broker = &client.broker;
     let mut frames = Frames::new(from, broker.budget.clone(), broker.config.limits.request_bytes());
     let ahead = Arc::new(Semaphore::new(AHEAD_BYTES));
+    let mut account = Account::default();
     loop {
-        let (frame, _charge) = frames.next().await?;
+        tokio::select! {
+            biased;
+            arrived = frames.arrival() => arrived?,
+            () = idleness(&ahead, broker.config.limits.idle_timeout.0) => return Err(Ending::Idle),
+        }
+        let (frame, _charge) = within_quota(&mut frames, client, turns, &mut account).await?;
         let weight = frame.bytes.len().min(AHEAD_BYTES) as u32;
         let admitted = async {
             let ahead = ahead.clone().acquire_many_owned(weight).await.expect("it is never closed");
@@ -80,10 +87,42 @@ async fn read<'a>(
             };
             (ahead, place, turn)
         };
-        let (_ahead, place, _turn) = hurrying(client, admitted).await;
+        let (_ahead, place, turn) = hurrying(client, admitted).await;
         let answer = api::handle(client, frame).await.map_err(Ending::Refused)?;
-        place.send(Pending { answer, _turn, _ahead, _charge });
+        place.send(Pending { answer, turn, _ahead, _charge });
     }
+}
+
+/// Resolves `timeout` after the last request has been answered.
+async fn idleness(ahead: &Semaphore, timeout: Option<Duration>) {
+    let Some(timeout) = timeout else { return std::future::pending().await };
+    drop(ahead.acquire_many(AHEAD_BYTES as u32).await);
+    tokio::time::sleep(timeout).await;
+}
+
+/// Reads a request once the client's quotas allow it (KIP-219). Until then its bytes stay in the
+/// socket, which holds back a client that heeds no `throttle_time_ms`.
+async fn within_quota(
+    frames: &mut Frames<impl AsyncRead + Unpin>,
+    client: &Client,
+    turns: &RwLock<()>,
+    account: &mut Account,
+) -> Result<(Frame, Charge), Ending> {
+    let (broker, user) = (&*client.broker, client.caller.principal.name());
+    let mut frame = frames.begin().await?;
+    if account.has_fetched() && frame.api == Api::Fetch {
+        // What the fetch before it takes has to be on the account first.
+        drop(hurrying(client, turns.write()).await);
+    }
+    account.settle(broker, user).await.map_err(Ending::Refused)?;
+    let meter = match quotas::kind_of(frame.api) {
+        Some(kind) => {
+            let client_id = frames.client_id(&mut frame).await?;
+            account.meter(broker, user, client_id, kind).await.map_err(Ending::Refused)?
+        }
+        None => Meter::default(),
+    };
+    frames.finish(frame, meter).await
 }
 
 /// Awaits a request's place in the queue. Meanwhile nobody would see the client leave, so a fetch
@@ -106,7 +145,7 @@ async fn reply<T: Transport>(
     loop {
         let pending = flushing(&mut to, queued.recv()).await?;
         let mut pending = pending.expect("both halves end together");
-        match flushing(&mut to, &mut pending.answer).await? {
+        match flushing(&mut to, finish(client, &mut pending)).await? {
             Reply::Nothing => {}
             Reply::Close(why) => {
                 to.flush().await.map_err(Ending::Disconnected)?;
@@ -117,6 +156,11 @@ async fn reply<T: Transport>(
                 to.write(&frame).await.map_err(Ending::Disconnected)?;
             }
             Reply::Parts(parts) => {
+                let in_memory = |part: &Part<Records>| match part {
+                    Part::Memory(bytes) => size_of_val(part) + bytes.len(),
+                    Part::File(_) => size_of_val(part),
+                };
+                let _owed = client.broker.budget.owe(parts.iter().map(in_memory).sum());
                 for part in parts {
                     match part {
                         Part::Memory(bytes) => {
@@ -126,6 +170,23 @@ async fn reply<T: Transport>(
                     }
                 }
             }
+        }
+    }
+}
+
+/// Awaits a request's reply. One that may be large is not begun while the budget is overdrawn, and
+/// a fetch does not wait long for records while others wait for the memory that it holds.
+async fn finish(client: &Client, pending: &mut Pending<'_>) -> Reply {
+    if pending.turn.is_none() {
+        return (&mut pending.answer).await;
+    }
+    let budget = &client.broker.budget;
+    budget.solvent().await;
+    loop {
+        match tokio::time::timeout(STALL_LIMIT, &mut pending.answer).await {
+            Ok(reply) => return reply,
+            Err(_) if budget.is_short() => client.hurry.notify_waiters(),
+            Err(_) => {}
         }
     }
 }

@@ -109,7 +109,10 @@ impl Transport for Plain {
     }
 
     async fn flush(&mut self) -> io::Result<()> {
-        self.write_gathered(MsgFlags::empty()).await
+        self.write_gathered(MsgFlags::empty()).await?;
+        // An idle connection holds no buffer.
+        self.gathered = Vec::new();
+        Ok(())
     }
 
     async fn send(&mut self, region: &mut Region, dir: &DirRun) -> Result<(), SendError> {

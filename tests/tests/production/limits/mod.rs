@@ -1,1 +1,7 @@
-//! Careless and greedy clients.
+//! How much a client may take: quotas, time, partitions and memory.
+
+mod careless;
+mod memory;
+mod partitions;
+mod quotas;
+mod time;
