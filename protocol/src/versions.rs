@@ -9,7 +9,7 @@ use crate::wire::{self, *};
 
 /// A decoded request can be ten times its frame, so only Produce may send a large one.
 const CONTROL_BYTES: usize = 8 << 20;
-/// For a list of groups, each of which costs far more than its name.
+/// For a list of groups, ACLs, users or quotas, each of which costs far more than its name.
 const LIST_BYTES: usize = 1 << 20;
 const SMALL_BYTES: usize = 64 << 10;
 
@@ -63,16 +63,22 @@ apis! {
     SyncGroup = SYNC_GROUP_API_DESCRIPTOR, 0..=5, CONTROL_BYTES;
     DescribeGroups = DESCRIBE_GROUPS_API_DESCRIPTOR, 0..=6, LIST_BYTES;
     ListGroups = LIST_GROUPS_API_DESCRIPTOR, 0..=5, SMALL_BYTES;
+    // Older sarama shakes hands in version 0, and then sends its tokens without headers.
+    SaslHandshake = SASL_HANDSHAKE_API_DESCRIPTOR, 0..=1, SMALL_BYTES;
     ApiVersions = API_VERSIONS_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
     CreateTopics = CREATE_TOPICS_API_DESCRIPTOR, 2..=7, CONTROL_BYTES;
     DeleteTopics = DELETE_TOPICS_API_DESCRIPTOR, 1..=6, CONTROL_BYTES;
     DeleteRecords = DELETE_RECORDS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
     InitProducerId = INIT_PRODUCER_ID_API_DESCRIPTOR, 0..=4, SMALL_BYTES;
     OffsetForLeaderEpoch = OFFSET_FOR_LEADER_EPOCH_API_DESCRIPTOR, 2..=4, CONTROL_BYTES;
+    DescribeAcls = DESCRIBE_ACLS_API_DESCRIPTOR, 1..=3, SMALL_BYTES;
+    CreateAcls = CREATE_ACLS_API_DESCRIPTOR, 1..=3, LIST_BYTES;
+    DeleteAcls = DELETE_ACLS_API_DESCRIPTOR, 1..=3, LIST_BYTES;
     DescribeConfigs = DESCRIBE_CONFIGS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
     AlterConfigs = ALTER_CONFIGS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
     AlterReplicaLogDirs = ALTER_REPLICA_LOG_DIRS_API_DESCRIPTOR, 1..=2, CONTROL_BYTES;
     DescribeLogDirs = DESCRIBE_LOG_DIRS_API_DESCRIPTOR, 1..=4, CONTROL_BYTES;
+    SaslAuthenticate = SASL_AUTHENTICATE_API_DESCRIPTOR, 0..=2, SMALL_BYTES;
     CreatePartitions = CREATE_PARTITIONS_API_DESCRIPTOR, 0..=3, CONTROL_BYTES;
     DeleteGroups = DELETE_GROUPS_API_DESCRIPTOR, 0..=2, LIST_BYTES;
     ElectLeaders = ELECT_LEADERS_API_DESCRIPTOR, 0..=2, CONTROL_BYTES;
@@ -80,6 +86,10 @@ apis! {
     AlterPartitionReassignments = ALTER_PARTITION_REASSIGNMENTS_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
     ListPartitionReassignments = LIST_PARTITION_REASSIGNMENTS_API_DESCRIPTOR, 0..=0, CONTROL_BYTES;
     OffsetDelete = OFFSET_DELETE_API_DESCRIPTOR, 0..=0, CONTROL_BYTES;
+    DescribeClientQuotas = DESCRIBE_CLIENT_QUOTAS_API_DESCRIPTOR, 0..=1, SMALL_BYTES;
+    AlterClientQuotas = ALTER_CLIENT_QUOTAS_API_DESCRIPTOR, 0..=1, LIST_BYTES;
+    DescribeUserScramCredentials = DESCRIBE_USER_SCRAM_CREDENTIALS_API_DESCRIPTOR, 0..=0, LIST_BYTES;
+    AlterUserScramCredentials = ALTER_USER_SCRAM_CREDENTIALS_API_DESCRIPTOR, 0..=0, LIST_BYTES;
     DescribeCluster = DESCRIBE_CLUSTER_API_DESCRIPTOR, 0..=2, SMALL_BYTES;
     ConsumerGroupHeartbeat = CONSUMER_GROUP_HEARTBEAT_API_DESCRIPTOR, 0..=1, CONTROL_BYTES;
     ConsumerGroupDescribe = CONSUMER_GROUP_DESCRIBE_API_DESCRIPTOR, 0..=1, LIST_BYTES;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use larch_controller::Image;
 use larch_protocol::batch::{self, Admitted, BatchError, Header, ProducerStamp, Rules};
-use larch_protocol::compression::{Codec, DecompressError};
+use larch_protocol::compression::{Codec, DecompressError, SMALL_BYTES_MAX, large_turn};
 use larch_protocol::wire::produce_request::PartitionProduceData;
 use larch_protocol::{ErrorCode, now_ms, topic_name};
 use tokio::sync::Semaphore;
@@ -15,12 +15,11 @@ use tokio::sync::Semaphore;
 use super::Client;
 use crate::replica::{self, Refusal, Replica};
 
-/// A batch that decompresses to more is checked off the runtime's threads.
-const INLINE_BYTES_MAX: usize = 4 << 20;
 /// A connection that writes to more partitions starts its memory of them again.
 const SEQUENCES_MAX: usize = 4096;
 
-/// One such batch at a time, which bounds what they hold at `limits.request_bytes`.
+/// A batch that decompresses to more than [`SMALL_BYTES_MAX`] is checked off the runtime's threads.
+/// One at a time waits there for its turn, and the others here.
 static LARGE: Semaphore = Semaphore::const_new(1);
 
 /// The batch that each producer of one connection would send next to each partition.
@@ -87,14 +86,17 @@ pub(super) async fn admit(
 /// A few bytes can stand for a great deal of work, and one request can hold many such batches.
 async fn admit_compressed(records: Bytes, rules: Rules) -> Result<Admitted, Refusal> {
     tokio::task::yield_now().await;
-    let decompressed_bytes_max = rules.decompressed_bytes_max.min(INLINE_BYTES_MAX);
+    let decompressed_bytes_max = rules.decompressed_bytes_max.min(SMALL_BYTES_MAX);
     match batch::admit(records.clone(), &Rules { decompressed_bytes_max, ..rules }, now_ms()) {
         Err(BatchError::Decompress(DecompressError::TooLarge { limit_bytes }))
             if limit_bytes < rules.decompressed_bytes_max => {}
         outcome => return Ok(outcome?),
     }
     let turn = LARGE.acquire().await;
-    let check = move || (batch::admit(records, &rules, now_ms()), drop(turn)).0;
+    let check = move || {
+        let _turns = (turn, large_turn());
+        batch::admit(records, &rules, now_ms())
+    };
     let checked = tokio::task::spawn_blocking(check).await;
     Ok(checked.map_err(|_| ErrorCode::NOT_LEADER_OR_FOLLOWER)??)
 }

@@ -26,12 +26,20 @@ fn range(api: &Api) -> ApiVersion {
     message!(ApiVersion { api_key: api.key(), min_version, max_version })
 }
 
-pub async fn api_versions(_: Arc<Client>, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
+fn advertised() -> ApiVersionsResponse {
     message!(ApiVersionsResponse { api_keys: Api::ALL.iter().map(range).collect() })
 }
 
-/// Answers an ApiVersions that is too new in the one layout that every client reads (KIP-511).
-pub fn unsupported_version(head: RequestHead) -> Reply {
+pub async fn api_versions(_: Arc<Client>, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
+    advertised()
+}
+
+/// Answers an ApiVersions of any version from its head alone, which takes no login.
+pub fn versions_reply(head: RequestHead) -> Reply {
+    if Api::ApiVersions.serves(head.version) {
+        return encode(head, &advertised());
+    }
+    // One that is too new gets the one layout that every client reads (KIP-511).
     let (error_code, api_keys) = (ErrorCode::UNSUPPORTED_VERSION.0, vec![range(&Api::ApiVersions)]);
     encode(
         RequestHead { version: 0, ..head },
@@ -46,7 +54,7 @@ impl Client {
         image.brokers().filter_map(|broker| {
             Some(Reachable {
                 id: broker.id.to_wire(),
-                at: broker.listener(&self.listener)?,
+                at: broker.listener(&self.caller.listener)?,
                 rack: broker.rack.as_deref().map(Into::into),
                 fenced: broker.fenced && broker.id != self.broker.node(),
             })

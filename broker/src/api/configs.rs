@@ -21,8 +21,9 @@ use larch_protocol::{ErrorCode, message, topic_name};
 use super::topics::{Plan, owned};
 use super::{Client, throttle, verdict};
 use crate::broker::Broker;
+use crate::groups;
 
-const TOPIC: i8 = 2;
+pub(super) const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
 /// Tools take a broker's abilities from this. It is the first release with all that Larch serves.
 const KAFKA_RELEASE: &str = "3.9";
@@ -186,6 +187,7 @@ async fn alter(
     for (kind, name, change) in asked {
         let outcome = match kind {
             TOPIC => {
+                let change = change.and_then(|change| spare_offsets(&name, change));
                 topics.push(change.map(|change| (name.to_string(), change)));
                 None
             }
@@ -198,17 +200,33 @@ async fn alter(
         resources.push(((kind, name), outcome));
     }
     let (plan, defaults) = (Plan::of(0, validate_only), broker.topic_defaults.clone());
-    let mut of_topics = match topics.is_empty() {
-        true => Vec::new().into_iter(),
-        false => {
-            let propose = |topics| AlterConfigs { topics, defaults };
-            plan.carry_out(broker, topics, propose).await.into_iter()
-        }
-    };
+    let propose = |topics| AlterConfigs { topics, defaults };
+    let mut of_topics = plan.carry_out(broker, topics, propose).await.into_iter();
     resources.into_iter().map(move |(resource, outcome)| {
         let of_topic = || of_topics.next().expect("one for each topic").map(drop);
         (resource, verdict(&outcome.unwrap_or_else(of_topic)))
     })
+}
+
+/// Another cleanup policy or retention for the offsets topic would lose commits.
+fn spare_offsets(topic: &str, change: ConfigChange) -> Result<ConfigChange, Rejection> {
+    const HARMLESS: [&str; 5] = [
+        "segment.bytes",
+        "segment.ms",
+        "min.insync.replicas",
+        "leader.replication.throttled.replicas",
+        "follower.replication.throttled.replicas",
+    ];
+    match &change {
+        _ if topic != groups::TOPIC => Ok(change),
+        ConfigChange::Edit(edits) if edits.iter().all(|it| HARMLESS.contains(&&*it.name)) => {
+            Ok(change)
+        }
+        _ => invalid(format!(
+            "the topic is the broker's own; IncrementalAlterConfigs may change only {}",
+            HARMLESS.join(", ")
+        )),
+    }
 }
 
 async fn alter_broker(

@@ -36,14 +36,23 @@ pub async fn fetch(
         return message!(OffsetFetchResponse { groups: groups.collect() });
     }
     let OffsetFetchResponseGroup { error_code, topics, .. } = groups.next().unwrap_or_default();
-    let topics = match error_code {
-        0 => topics.into_iter().map(in_old_layout).collect(),
-        // Version 1 has no place for the group's error but each partition's.
-        _ if version < 2 => {
-            request.topics.iter().flatten().map(|it| refused(it, error_code)).collect()
-        }
-        _ => Vec::new(),
-    };
+    match error_code {
+        0 => message!(OffsetFetchResponse {
+            topics: topics.into_iter().map(in_old_layout).collect()
+        }),
+        _ => refusal(&request, error_code, version),
+    }
+}
+
+/// For a version before 8.
+pub(super) fn refusal(
+    request: &OffsetFetchRequest,
+    error_code: i16,
+    version: i16,
+) -> OffsetFetchResponse {
+    // Version 1 has no place for the group's error but each partition's.
+    let topics = request.topics.iter().flatten().filter(|_| version < 2);
+    let topics = topics.map(|it| refused(it, error_code)).collect();
     message!(OffsetFetchResponse { error_code, topics })
 }
 

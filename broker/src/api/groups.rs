@@ -10,12 +10,14 @@ use larch_protocol::wire::find_coordinator_response::Coordinator;
 use larch_protocol::wire::{FindCoordinatorRequest, FindCoordinatorResponse, StrBytes};
 use larch_protocol::{ErrorCode, frame, message};
 
-use super::{Answer, Client, decode, encode};
+use super::bounds::Bounded;
+use super::rights::Guarded;
+use super::{Answer, Client, answer};
 use crate::broker::Broker;
 use crate::groups::{self, shard_of};
 use crate::net::Frame;
 
-const GROUP_KEY: i8 = 0;
+pub(super) const GROUP_KEY: i8 = 0;
 /// How many groups of one request are asked about at a time.
 const AT_ONCE: usize = 256;
 
@@ -24,6 +26,10 @@ pub async fn find_coordinator(
     request: FindCoordinatorRequest,
     version: i16,
 ) -> FindCoordinatorResponse {
+    // It must not make the offsets topic for a client whose every key was denied.
+    if version >= 4 && request.coordinator_keys.is_empty() {
+        return FindCoordinatorResponse::default();
+    }
     let leaders = match request.key_type {
         GROUP_KEY => groups::find(&client.broker).await.map_err(|rejection| {
             StrBytes::from(format!("cannot create {}: {:.1000}", groups::TOPIC, rejection.message))
@@ -43,20 +49,27 @@ pub async fn find_coordinator(
                 port: at.port.into(),
                 error_message: None,
             }),
-            None => message!(Coordinator {
-                key,
-                node_id: -1,
-                port: -1,
-                error_code: ErrorCode::COORDINATOR_NOT_AVAILABLE.0,
-                error_message: leaders.as_ref().err().cloned(),
-            }),
+            None => {
+                let why = leaders.as_ref().err().cloned();
+                no_coordinator(key, ErrorCode::COORDINATOR_NOT_AVAILABLE, why)
+            }
         }
     };
-    if version >= 4 {
-        let coordinators = request.coordinator_keys.into_iter().map(find).collect();
-        return message!(FindCoordinatorResponse { coordinators });
+    if version < 4 {
+        return of_one_key(find(request.key));
     }
-    let Coordinator { node_id, host, port, error_code, error_message, .. } = find(request.key);
+    let mut seen = HashSet::new();
+    let keys = request.coordinator_keys.into_iter().filter(|key| seen.insert(key.clone()));
+    message!(FindCoordinatorResponse { coordinators: keys.map(find).collect() })
+}
+
+pub(super) fn no_coordinator(key: StrBytes, code: ErrorCode, why: Option<StrBytes>) -> Coordinator {
+    message!(Coordinator { key, node_id: -1, port: -1, error_code: code.0, error_message: why })
+}
+
+/// The layout before version 4.
+pub(super) fn of_one_key(found: Coordinator) -> FindCoordinatorResponse {
+    let Coordinator { node_id, host, port, error_code, error_message, .. } = found;
     message!(FindCoordinatorResponse { node_id, host, port, error_code, error_message })
 }
 
@@ -67,16 +80,16 @@ pub fn to_group<R>(
     step: fn(&mut Groups, Now, &Caller, &R) -> R::Response,
 ) -> Result<Answer, String>
 where
-    R: Refusable<Response: Send + 'static> + Send + Sync + 'static,
+    R: Bounded + Guarded + Refusable<Response: Send + 'static> + Send + Sync + 'static,
 {
-    let (head, caller) = (frame.head, caller(&client, &frame));
-    let request = Arc::new(decode::<R>(frame)?);
-    Ok(Box::pin(async move {
+    let client_id = frame::client_id(&frame.bytes).to_owned();
+    answer(client, frame, move |client, request: R, version| async move {
+        let (caller, request) = (caller(&client, client_id, version), Arc::new(request));
         let sent = request.clone();
         let step = move |groups: &mut Groups, now| step(groups, now, &caller, &sent);
         let response = groups::ask(&client.broker, shard_of(request.group()), step).await;
-        encode(head, &response.unwrap_or_else(|code| request.refusal(code)))
-    }))
+        response.unwrap_or_else(|code| request.refusal(code))
+    })
 }
 
 /// For one that may wait for other members. As on Kafka, so does all behind it on its connection.
@@ -86,24 +99,27 @@ pub fn to_rebalance<R>(
     step: fn(&mut Groups, Now, &Caller, &R, Waiter),
 ) -> Result<Answer, String>
 where
-    R: Refusable<Response: TryFrom<machine::Answer>> + Send + Sync + 'static,
+    R: Bounded + Guarded + Send + Sync + 'static,
+    R: Refusable<Response: TryFrom<machine::Answer> + Send>,
 {
-    let (head, caller) = (frame.head, caller(&client, &frame));
-    let request = Arc::new(decode::<R>(frame)?);
-    Ok(Box::pin(async move {
+    let client_id = frame::client_id(&frame.bytes).to_owned();
+    answer(client, frame, move |client, request: R, version| async move {
+        let (caller, request) = (caller(&client, client_id, version), Arc::new(request));
         let sent = request.clone();
         let step =
             move |groups: &mut Groups, now, waiter| step(groups, now, &caller, &sent, waiter);
         let answer = groups::wait_for(&client.broker, shard_of(request.group()), step).await;
         let response = answer.and_then(|it| it.try_into().or(Err(ErrorCode::UNKNOWN_SERVER_ERROR)));
-        encode(head, &response.unwrap_or_else(|code| request.refusal(code)))
-    }))
+        response.unwrap_or_else(|code| request.refusal(code))
+    })
 }
 
-fn caller(client: &Client, frame: &Frame) -> Caller {
+fn caller(client: &Client, client_id: String, version: i16) -> Caller {
     // Kafka's tools expect the slash, which is how Java writes an address without a name.
-    let (host, version) = (format!("/{}", client.caller.address), frame.head.version);
-    Caller { client_id: frame::client_id(&frame.bytes).to_owned(), host, version }
+    let host = format!("/{}", client.caller.address);
+    let may_describe =
+        client.rights().map(|rights| Arc::new(move |topic: &str| rights.may_describe(topic)) as _);
+    Caller { client_id, host, version, may_describe }
 }
 
 /// Runs `step` for each of `items` on the shard of its group. A group that is named again is left

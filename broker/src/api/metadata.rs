@@ -8,12 +8,12 @@ use larch_protocol::wire::metadata_request::MetadataRequestTopic;
 use larch_protocol::wire::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use larch_protocol::wire::{MetadataRequest, MetadataResponse};
+use larch_protocol::wire::{MetadataRequest, MetadataResponse, StrBytes};
 use larch_protocol::{ErrorCode, NodeId, TopicId, message, topic_name};
 
 use super::cluster::{CLUSTER_OPERATIONS, Reachable};
 use super::{Client, topics};
-use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::broker::CONTROLLER_PATIENCE;
 use crate::replica;
 
 /// Every ACL operation that applies to a topic, as a bit for each: Read, Write, Create, Delete,
@@ -31,9 +31,11 @@ pub async fn metadata(
     let mut failures = HashMap::new();
     if let Some(wanted) = &mut wanted {
         let mut seen = HashSet::new();
-        wanted.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
+        // An id overrules the name beside it.
+        let name = |it: &MetadataRequestTopic| it.name.clone().filter(|_| it.topic_id.is_zero());
+        wanted.retain(|topic| seen.insert((name(topic), topic.topic_id)));
         if request.allow_auto_topic_creation && broker.config.topics.auto_create {
-            failures = create_missing(broker, wanted).await;
+            failures = create_missing(&client, wanted).await;
         }
     }
 
@@ -74,18 +76,18 @@ pub async fn metadata(
 
 /// Returns the code for each topic that could not be created.
 async fn create_missing(
-    broker: &Broker,
+    client: &Client,
     wanted: &[MetadataRequestTopic],
 ) -> HashMap<String, ErrorCode> {
+    let (broker, rights) = (&client.broker, client.rights());
     let image = broker.image();
     let names =
         wanted.iter().filter(|it| it.topic_id.is_zero()).filter_map(|it| it.name.as_deref());
-    let missing: Vec<_> = names
+    let (missing, denied): (Vec<_>, Vec<_>) = names
         .filter(|name| image.topic_named(name).is_none() && !topic_name::is_internal(name))
-        .collect();
-    if missing.is_empty() {
-        return HashMap::new();
-    }
+        .partition(|name| rights.as_ref().is_none_or(|rights| rights.may_create(name)));
+    let denied =
+        denied.into_iter().map(|it| (it.to_owned(), ErrorCode::TOPIC_AUTHORIZATION_FAILED));
     let new = |name: &&str| NewTopic {
         id: TopicId::random(),
         name: name.to_string(),
@@ -103,7 +105,7 @@ async fn create_missing(
         let retry = code.is_retriable() || code == ErrorCode::TOPIC_ALREADY_EXISTS || is_early;
         Some((name.to_owned(), if retry { ErrorCode::LEADER_NOT_AVAILABLE } else { code }))
     };
-    missing.into_iter().zip(created).filter_map(failure).collect()
+    missing.into_iter().zip(created).filter_map(failure).chain(denied).collect()
 }
 
 fn look_up(
@@ -129,10 +131,15 @@ fn look_up(
     match found {
         Ok(topic) => describe(client, image, topic),
         Err(code) => {
-            let name = name.or((version < 12).then(Default::default));
+            let name = name.or(no_name(version));
             message!(MetadataResponseTopic { error_code: code.0, name, topic_id })
         }
     }
+}
+
+/// Only from version 12 on can a name be null.
+pub(super) fn no_name(version: i16) -> Option<StrBytes> {
+    (version < 12).then(StrBytes::default)
 }
 
 fn describe(client: &Client, image: &Image, topic: &Topic) -> MetadataResponseTopic {

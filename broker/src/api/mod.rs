@@ -1,7 +1,9 @@
-//! Kafka's requests, a file for each family. This one decodes, dispatches and encodes.
+//! Kafka's requests, a file for each family. This one decodes, checks, dispatches and encodes.
 
+mod acls;
 mod admin;
 mod admission;
+mod bounds;
 mod cluster;
 mod configs;
 mod fetch;
@@ -15,9 +17,13 @@ mod partitions;
 mod placed;
 mod produce;
 mod quorum;
+mod quotas;
+mod rights;
+mod sasl;
 mod throttle;
 mod topic_partitions;
 mod topics;
+mod users;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -28,22 +34,27 @@ use larch_protocol::ErrorCode;
 use larch_protocol::fetch_reply::{self, Part};
 use larch_protocol::frame::{self, RequestHead};
 use larch_protocol::versions::Api;
-use larch_protocol::wire::{
-    DecodeError, KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes,
-};
+use larch_protocol::wire::{DecodeError, KafkaResponse, StrBytes};
 use larch_storage::log::Region;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+pub use cluster::versions_reply;
+pub use rights::may_describe_cluster;
 
 use crate::broker::Broker;
 use crate::dirs::DirRun;
 use crate::login::Caller;
 use crate::net::Frame;
+use bounds::Bounded;
+use rights::{Guarded, Unchecked};
 
 /// What a connection's requests share.
 pub struct Client {
     pub broker: Arc<Broker>,
     pub caller: Caller,
+    /// Whether ACLs apply to it.
+    is_restricted: bool,
     /// What its transport says of itself.
     tells_sides_apart: bool,
     fetches: Mutex<fetch::Fetches>,
@@ -55,6 +66,7 @@ pub struct Client {
 impl Client {
     pub fn new(broker: Arc<Broker>, caller: Caller, tells_sides_apart: bool) -> Client {
         Client {
+            is_restricted: rights::is_restricted(&broker, &caller),
             broker,
             caller,
             tells_sides_apart,
@@ -97,7 +109,7 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
     if !api.serves(head.version) {
         let (name, version) = (api.name(), head.version);
         return match api {
-            Api::ApiVersions => Ok(Box::pin(async move { cluster::unsupported_version(head) })),
+            Api::ApiVersions => Ok(Box::pin(async move { versions_reply(head) })),
             Api::Produce if api.versions().contains(&version) => {
                 Err(format!("{name} v{version} carries an old record format; use a newer client"))
             }
@@ -106,7 +118,7 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
     }
     match api {
         Api::Produce => produce::produce(&client, frame).await,
-        Api::Fetch => Ok(Box::pin(fetch::fetch(client, head, decode(frame)?))),
+        Api::Fetch => fetch::fetch(client, frame),
         Api::ListOffsets => answer(client, frame, offsets::list),
         Api::Metadata => answer(client, frame, metadata::metadata),
         Api::OffsetCommit => groups::to_group(client, frame, Groups::commit),
@@ -139,13 +151,30 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
         Api::ListPartitionReassignments => answer(client, frame, partitions::list_reassignments),
         Api::DescribeCluster => answer(client, frame, cluster::describe),
         Api::DescribeTopicPartitions => answer(client, frame, topic_partitions::describe),
+        Api::SaslHandshake => answer(client, frame, sasl::handshake),
+        Api::SaslAuthenticate => answer(client, frame, sasl::authenticate),
+        Api::DescribeAcls => answer(client, frame, acls::describe),
+        Api::CreateAcls => answer(client, frame, acls::create),
+        Api::DeleteAcls => answer(client, frame, acls::delete),
+        Api::DescribeClientQuotas => answer(client, frame, quotas::describe),
+        Api::AlterClientQuotas => answer(client, frame, quotas::alter),
+        Api::DescribeUserScramCredentials => answer(client, frame, users::describe),
+        Api::AlterUserScramCredentials => answer(client, frame, users::alter),
         Api::LarchAdmin => answer(client, frame, admin::admin),
     }
 }
 
-fn decode<R: KafkaRequest>(frame: Frame) -> Result<R, String> {
-    frame::decode_request(frame.bytes.clone(), frame.head.version)
-        .map_err(|cause| malformed(&frame, cause))
+/// The one way from a frame to a request. It takes a bound and a check for each kind.
+fn decode<R: Bounded + Guarded>(frame: Frame) -> Result<Unchecked<R>, String> {
+    let (name, version) = (frame.api.name(), frame.head.version);
+    let request: R = frame::decode_request(frame.bytes.clone(), version)
+        .map_err(|cause| malformed(&frame, cause))?;
+    match request.items() {
+        Some((items, most)) if items > most => {
+            Err(format!("a {name} request names {items} items, and may name at most {most}"))
+        }
+        _ => Ok(Unchecked::new(request, version)),
+    }
 }
 
 fn malformed(frame: &Frame, cause: DecodeError) -> String {
@@ -156,15 +185,21 @@ fn malformed(frame: &Frame, cause: DecodeError) -> String {
 fn answer<R, F>(
     client: Arc<Client>,
     frame: Frame,
-    handler: impl FnOnce(Arc<Client>, R, i16) -> F,
+    handler: impl FnOnce(Arc<Client>, R, i16) -> F + Send + 'static,
 ) -> Result<Answer, String>
 where
-    R: RequestResponsePair,
+    R: Bounded + Guarded<Response: Send> + Send + 'static,
     F: Future<Output = R::Response> + Send + 'static,
 {
-    let head = frame.head;
-    let response = handler(client, decode(frame)?, head.version);
-    Ok(Box::pin(async move { encode(head, &response.await) }))
+    let (head, request) = (frame.head, decode::<R>(frame)?);
+    // Checked when its turn comes, by the ACLs that the requests ahead of it have left.
+    Ok(Box::pin(async move {
+        let (request, amendment) = match request.check(&client) {
+            Ok(allowed) => allowed,
+            Err(refusal) => return encode(head, &refusal),
+        };
+        encode(head, &amendment.apply(handler(client, request, head.version).await))
+    }))
 }
 
 fn encode(head: RequestHead, response: &impl KafkaResponse) -> Reply {

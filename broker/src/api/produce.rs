@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use larch_controller::AllocateProducerIds;
+use larch_protocol::frame::RequestHead;
 use larch_protocol::wire::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
@@ -33,6 +34,7 @@ const PRODUCER_ID_BLOCK: u32 = 1000;
 /// they were sent. An error says why the connection must close.
 pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     let (broker, head, version) = (&client.broker, frame.head, frame.head.version);
+    let throttle_time_ms = frame.meter.charge(frame.bytes.len());
     let count = || frame::count_produce_entries(frame.bytes.clone(), version);
     // No entry takes under three bytes, so a small frame needs no counting.
     if frame.bytes.len() > 3 * ENTRIES_MAX
@@ -40,11 +42,19 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     {
         return Err(format!("a Produce names more than {ENTRIES_MAX} partitions"));
     }
-    let request: ProduceRequest = decode(frame)?;
-    let entries = request.topic_data.iter().map(|topic| topic.partition_data.len().max(1));
-    let owed = broker.budget.owe(entries.sum::<usize>() * ENTRY_BYTES);
+    let request = decode::<ProduceRequest>(frame)?;
+    let (acks, entries) = request.outline();
+    let owed = broker.budget.owe(entries * ENTRY_BYTES);
+    let finish = move |response: ProduceResponse| {
+        let _owed = owed;
+        reply(head, acks, throttle_time_ms, response)
+    };
+    let (request, amendment) = match request.check(client) {
+        Ok(allowed) => allowed,
+        Err(refusal) => return Ok(Box::pin(async move { finish(refusal) })),
+    };
 
-    let (image, acks) = (broker.image(), request.acks);
+    let image = broker.image();
     let timeout = Duration::from_millis(request.timeout_ms.max(0) as u64).max(TIMEOUT_MIN);
     let deadline = Instant::now() + timeout;
     let mut queued = Vec::with_capacity(request.topic_data.len());
@@ -64,24 +74,30 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
 
     Ok(Box::pin(async move {
         // Older versions cannot name records.
-        let (_owed, mut named) = (owed, if version < 8 { NAMED_MAX } else { 0 });
+        let mut named = if version < 8 { NAMED_MAX } else { 0 };
         let mut responses = Vec::with_capacity(queued.len());
         for (name, partitions) in queued {
             let mut partition_responses = Vec::with_capacity(partitions.len());
             for (index, written) in partitions {
                 let outcome = acknowledged(written, acks, deadline).await;
-                if let (ACKS_NONE, Err(Refusal { code, .. })) = (acks, &outcome) {
-                    return Reply::Close(format!("a Produce with acks=0 failed: {code}"));
-                }
                 partition_responses.push(respond(index, outcome, version, &mut named));
             }
             responses.push(message!(TopicProduceResponse { name, partition_responses }));
         }
-        match acks {
-            ACKS_NONE => Reply::Nothing,
-            _ => encode(head, &message!(ProduceResponse { responses })),
-        }
+        finish(amendment.apply(message!(ProduceResponse { responses })))
     }))
+}
+
+fn reply(head: RequestHead, acks: i16, throttle_ms: i32, mut response: ProduceResponse) -> Reply {
+    if acks != ACKS_NONE {
+        response.throttle_time_ms = throttle_ms;
+        return encode(head, &response);
+    }
+    let partitions = response.responses.iter().flat_map(|topic| &topic.partition_responses);
+    match partitions.map(|it| ErrorCode(it.error_code)).find(|code| code.is_error()) {
+        Some(code) => Reply::Close(format!("a Produce with acks=0 failed: {code}")),
+        None => Reply::Nothing,
+    }
 }
 
 async fn acknowledged(
@@ -149,14 +165,11 @@ pub async fn init_producer_id(
     request: InitProducerIdRequest,
     _version: i16,
 ) -> InitProducerIdResponse {
-    let refuse = |code: ErrorCode| {
-        message!(InitProducerIdResponse { error_code: code.0, producer_id: -1, producer_epoch: -1 })
-    };
     if request.transactional_id.is_some() {
-        return refuse(ErrorCode::COORDINATOR_NOT_AVAILABLE);
+        return no_producer_id(ErrorCode::COORDINATOR_NOT_AVAILABLE);
     }
     if (request.producer_id == -1) != (request.producer_epoch == -1) {
-        return refuse(ErrorCode::INVALID_REQUEST);
+        return no_producer_id(ErrorCode::INVALID_REQUEST);
     }
     let broker = &client.broker;
     let mut ids = broker.producer_ids.lock().await;
@@ -164,10 +177,14 @@ pub async fn init_producer_id(
         let block = AllocateProducerIds { sender: broker.sender, count: PRODUCER_ID_BLOCK };
         match broker.propose(block).await {
             Ok(block) => *ids = block,
-            Err(_) => return refuse(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS),
+            Err(_) => return no_producer_id(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS),
         }
     }
     let id = ids.start;
     ids.start.0 += 1;
     message!(InitProducerIdResponse { producer_id: id.to_wire(), producer_epoch: 0 })
+}
+
+pub(super) fn no_producer_id(code: ErrorCode) -> InitProducerIdResponse {
+    message!(InitProducerIdResponse { error_code: code.0, producer_id: -1, producer_epoch: -1 })
 }

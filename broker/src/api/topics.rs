@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use larch_controller::{
-    CreatePartitions, CreateTopics, DeleteTopics, Each, NewPartitions, NewTopic, Placement,
+    AtMost, CreatePartitions, CreateTopics, DeleteTopics, Each, NewPartitions, NewTopic, Placement,
     Proposal, Rejection, Topic, TopicRef, topic_config,
 };
 use larch_protocol::wire::create_partitions_response::CreatePartitionsTopicResult;
@@ -36,8 +36,28 @@ impl Plan {
         Plan { timeout: asked.unwrap_or(CONTROLLER_PATIENCE), validate_only }
     }
 
-    /// Proposes a change for those of `items` that have not been refused already, and waits until
-    /// this broker's replicas show it, so that the client's next request finds it made.
+    /// Proposes those of `items` that have not been refused already, and gives an outcome for each.
+    pub(super) async fn propose_each<I, T, P: Proposal<Output = Each<T>>>(
+        self,
+        broker: &Broker,
+        items: Each<I>,
+        propose: impl FnOnce(Vec<I>) -> P,
+    ) -> Each<T> {
+        let mut accepted = Vec::new();
+        let sorted: Each = items.into_iter().map(|item| item.map(|it| accepted.push(it))).collect();
+        let outcomes = match accepted.is_empty() {
+            // A client with no rights gets this far, and must not make the controller write.
+            true => Ok(Vec::new()),
+            false if self.validate_only => broker.controller.dry_run(propose(accepted)),
+            false => broker.controller.propose(propose(accepted), self.timeout).await,
+        };
+        let mut outcomes = outcomes.map(Vec::into_iter);
+        let mut next = || outcomes.as_mut().map_err(|it| it.clone())?.next().expect("one for each");
+        sorted.into_iter().map(|item| item.and_then(|()| next())).collect()
+    }
+
+    /// As [`Plan::propose_each`], and waits until this broker's replicas show the change, so that
+    /// the client's next request finds it made.
     pub(super) async fn carry_out<I, P: Proposal<Output = Each<Arc<Topic>>>>(
         self,
         broker: &Broker,
@@ -45,15 +65,7 @@ impl Plan {
         propose: impl FnOnce(Vec<I>) -> P,
     ) -> Each<Arc<Topic>> {
         let deadline = tokio::time::Instant::now() + self.timeout;
-        let mut accepted = Vec::new();
-        let sorted: Each = items.into_iter().map(|item| item.map(|it| accepted.push(it))).collect();
-        let (count, proposal) = (accepted.len(), propose(accepted));
-        let outcomes = match self.validate_only {
-            true => broker.controller.dry_run(proposal),
-            false => broker.controller.propose(proposal, self.timeout).await,
-        };
-        let outcomes = outcomes.unwrap_or_else(|rejection| vec![Err(rejection); count]);
-
+        let outcomes = self.propose_each(broker, items, propose).await;
         let changed: HashSet<_> =
             outcomes.iter().flatten().map(|topic| topic.name.as_str()).collect();
         if !self.validate_only && !changed.is_empty() {
@@ -62,11 +74,12 @@ impl Plan {
             let settled = replica::settled(broker, |name| changed.contains(name));
             let _in_time_or_not = tokio::time::timeout_at(limit, settled).await;
         }
-        let mut outcomes = outcomes.into_iter();
-        let merge =
-            |item: Result<(), _>| item.and_then(|()| outcomes.next().expect("one for each"));
-        sorted.into_iter().map(merge).collect()
+        outcomes
     }
+}
+
+fn within_limit<P>(broker: &Broker, proposal: P) -> AtMost<P> {
+    AtMost { proposal, partitions: broker.config.limits.partitions as usize }
 }
 
 /// Deleting the offsets topic would lose every group, and growing it would misplace them.
@@ -96,7 +109,8 @@ pub(super) async fn create_each(
     plan: Plan,
 ) -> Each<Arc<Topic>> {
     let defaults = broker.topic_defaults.clone();
-    let outcomes = plan.carry_out(broker, topics, |topics| CreateTopics { topics, defaults }).await;
+    let propose = |topics| within_limit(broker, CreateTopics { topics, defaults });
+    let outcomes = plan.carry_out(broker, topics, propose).await;
     for topic in outcomes.iter().flatten().filter(|_| !plan.validate_only) {
         tracing::info!(topic = topic.name, partitions = topic.partitions.len(), "created a topic");
     }
@@ -208,8 +222,8 @@ pub async fn create_partitions(
         Ok(NewPartitions { name: topic.name.to_string(), count: topic.count, assignments })
     });
     let (plan, wanted) = (Plan::of(request.timeout_ms, request.validate_only), wanted.collect());
-    let outcomes =
-        plan.carry_out(&client.broker, wanted, |topics| CreatePartitions { topics }).await;
+    let propose = |topics| within_limit(&client.broker, CreatePartitions { topics });
+    let outcomes = plan.carry_out(&client.broker, wanted, propose).await;
     let results = request.topics.into_iter().zip(outcomes).map(|(topic, outcome)| {
         let (error_code, error_message) = verdict(&outcome);
         message!(CreatePartitionsTopicResult { name: topic.name, error_code, error_message })

@@ -133,6 +133,15 @@ fn decoder_for(api: Api) -> fn(i16, &[Edit], Index, &[u8]) {
         Api::AlterPartitionReassignments => decode::<AlterPartitionReassignmentsRequest>,
         Api::ListPartitionReassignments => decode::<ListPartitionReassignmentsRequest>,
         Api::DescribeTopicPartitions => decode::<DescribeTopicPartitionsRequest>,
+        Api::SaslHandshake => decode::<SaslHandshakeRequest>,
+        Api::DescribeAcls => decode::<DescribeAclsRequest>,
+        Api::CreateAcls => decode::<CreateAclsRequest>,
+        Api::DeleteAcls => decode::<DeleteAclsRequest>,
+        Api::SaslAuthenticate => decode::<SaslAuthenticateRequest>,
+        Api::DescribeClientQuotas => decode::<DescribeClientQuotasRequest>,
+        Api::AlterClientQuotas => decode::<AlterClientQuotasRequest>,
+        Api::DescribeUserScramCredentials => decode::<DescribeUserScramCredentialsRequest>,
+        Api::AlterUserScramCredentials => decode::<AlterUserScramCredentialsRequest>,
         Api::LarchAdmin => decode::<larch_protocol::admin::LarchAdminRequest>,
     }
 }

@@ -24,6 +24,7 @@ struct Partition {
 #[derive(Clone, Debug)]
 struct Reply {
     correlation_id: i32,
+    throttle_ms: i32,
     error: i16,
     session: i32,
     topics: Vec<(String, Vec<Partition>)>,
@@ -58,8 +59,14 @@ fn any_reply() -> impl Strategy<Value = Reply> {
         });
     let partitions = prop_oneof![9 => vec(partition.clone(), 0..4), 1 => vec(partition, 126..129)];
     let topics = vec(("[a-z._-]{0,249}", partitions), 0..3);
-    (any::<i32>(), any::<i16>(), any::<i32>(), topics).prop_map(
-        |(correlation_id, error, session, topics)| Reply { session, correlation_id, error, topics },
+    (any::<i32>(), any::<i32>(), any::<i16>(), any::<i32>(), topics).prop_map(
+        |(correlation_id, throttle_ms, error, session, topics)| Reply {
+            session,
+            correlation_id,
+            throttle_ms,
+            error,
+            topics,
+        },
     )
 }
 
@@ -86,6 +93,7 @@ impl Reply {
         let parts = fetch_reply::encode(
             self.correlation_id,
             version,
+            self.throttle_ms,
             ErrorCode(self.error),
             self.session,
             topics.collect(),
@@ -115,6 +123,7 @@ impl Reply {
             message!(FetchableTopicResponse { topic: name.as_str().into(), partitions })
         });
         let response = message!(FetchResponse {
+            throttle_time_ms: self.throttle_ms,
             error_code: self.error,
             session_id: since(7, version, self.session, 0),
             responses: topics.collect()
@@ -143,6 +152,7 @@ impl Reply {
         let header = theirs::ResponseHeader::default().with_correlation_id(self.correlation_id);
         header.encode(&mut body, theirs::FetchResponse::header_version(version)).unwrap();
         let response = theirs::FetchResponse::default()
+            .with_throttle_time_ms(self.throttle_ms)
             .with_error_code(self.error)
             .with_session_id(since(7, version, self.session, 0))
             .with_responses(topics.collect());

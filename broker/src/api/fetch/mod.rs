@@ -12,8 +12,10 @@ use larch_protocol::wire::FetchRequest;
 use larch_protocol::{ErrorCode, PartitionId};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Client, Records, Reply};
+use super::{Answer, Client, Records, Reply, decode, encode};
 use crate::metrics::Counted;
+use crate::net::Frame;
+use crate::quotas::Meter;
 use round::Round;
 use session::Session;
 
@@ -25,20 +27,47 @@ pub struct Fetches {
     session: Option<Session>,
 }
 
-pub async fn fetch(client: Arc<Client>, head: RequestHead, request: FetchRequest) -> Reply {
+pub fn fetch(client: Arc<Client>, frame: Frame) -> Result<Answer, String> {
+    let (head, meter) = (frame.head, frame.meter.clone());
+    let request = decode::<FetchRequest>(frame)?;
+    Ok(Box::pin(async move {
+        match request.check(&client) {
+            // Each round checks its partitions, which leaves nothing to amend.
+            Ok((request, _)) => serve(&client, head, &meter, request).await,
+            Err(refusal) => encode(head, &refusal),
+        }
+    }))
+}
+
+async fn serve(
+    client: &Client,
+    head: RequestHead,
+    meter: &Meter,
+    mut request: FetchRequest,
+) -> Reply {
+    request.max_bytes = meter.cut(request.max_bytes);
     let mut fetches = std::mem::take(&mut *client.fetches.lock());
     let (error, session_id, topics) = match Session::for_request(&mut fetches.session, &request) {
         Err(code) => (code, 0, Vec::new()),
         Ok(mut session) => {
             let topics =
-                gather(&client, &request, head.version, &mut session, &mut fetches.starved).await;
+                gather(client, &request, head.version, &mut session, &mut fetches.starved).await;
             let id = session.id();
             fetches.session = (id != 0).then_some(session).or(fetches.session);
             (ErrorCode::NONE, id, topics)
         }
     };
     *client.fetches.lock() = fetches;
-    match fetch_reply::encode(head.correlation_id, head.version, error, session_id, topics) {
+    let records = topics.iter().flat_map(|it| &it.partitions).flat_map(|it| &it.records);
+    let throttle_ms = meter.charge(records.map(|it| it.region.len()).sum());
+    match fetch_reply::encode(
+        head.correlation_id,
+        head.version,
+        throttle_ms,
+        error,
+        session_id,
+        topics,
+    ) {
         Ok(parts) => Reply::Parts(parts),
         Err(cause) => Reply::Close(format!("cannot encode the reply: {cause}")),
     }

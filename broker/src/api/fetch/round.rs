@@ -41,6 +41,10 @@ impl<'a> Round<'a> {
         session: &mut Session,
         starved: Option<PartitionId>,
     ) -> Round<'a> {
+        let rights = client.rights();
+        if let Some(rights) = &rights {
+            session.wake_all_unless_checked_by(rights.version());
+        }
         let awake = session.take_awake();
         client.broker.metrics.fetch_partition_looks.inc_by(awake.len() as u64);
         let mut round = Round {
@@ -54,8 +58,11 @@ impl<'a> Round<'a> {
             urgent: false,
             starved: None,
         };
-        let mut looks: Vec<_> =
-            awake.into_iter().map(|(key, it)| (key, round.find(&it), it)).collect();
+        let find = |wanted: &Wanted| {
+            rights.iter().try_for_each(|rights| rights.to_fetch(&wanted.topic))?;
+            round.find(wanted)
+        };
+        let mut looks: Vec<_> = awake.into_iter().map(|(key, it)| (key, find(&it), it)).collect();
         // Starting where the last reply ran out lets every partition advance, in whatever order the
         // client lists them.
         let is_starved = |it: &Arc<Replica>| Some(it.log.name().id) == starved;

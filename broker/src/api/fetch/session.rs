@@ -6,11 +6,13 @@
 //! Invariant: a partition is awake, or is watched since before it was last looked at.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Weak;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use larch_controller::Image;
 use larch_protocol::fetch_reply::{PartitionReply, TopicReply};
 use larch_protocol::wire::fetch_request::FetchPartition;
 use larch_protocol::wire::{FetchRequest, StrBytes};
@@ -39,6 +41,8 @@ pub(super) struct Session {
     last_key: Key,
     awake: BTreeSet<Key>,
     watches: FuturesUnordered<BoxFuture<'static, Key>>,
+    /// The metadata whose ACLs allowed the partitions that are asleep.
+    checked_by: Weak<Image>,
     /// What the reply in the making would say of the partitions that have been looked at.
     replies: BTreeMap<Key, PartitionReply<Records>>,
 }
@@ -159,6 +163,14 @@ impl Session {
             self.watches.clear();
             self.entries.values_mut().for_each(|entry| entry.watched = false);
             self.awake = self.entries.keys().copied().collect();
+        }
+    }
+
+    /// Lets a client hear that it has lost a right, even if the partition stays quiet.
+    pub fn wake_all_unless_checked_by(&mut self, image: Weak<Image>) {
+        if !self.checked_by.ptr_eq(&image) {
+            self.checked_by = image;
+            self.awake.extend(self.entries.keys());
         }
     }
 
