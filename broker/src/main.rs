@@ -1,13 +1,14 @@
 //! `larch-broker`: runs a node, or one of the offline tools.
 
-use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use larch_broker::config::{self, LogFormat};
-use larch_broker::{node, tools};
-use tracing_subscriber::EnvFilter;
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+use larch_broker::{config, node, tools};
+use nix::sys::stat::{Mode, umask};
 
 /// A message broker that speaks Kafka's protocol.
 ///
@@ -19,6 +20,12 @@ struct Arguments {
     /// The configuration, in TOML
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Print completions for a shell
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    completions: Option<Shell>,
+    /// Write the manual pages into a folder
+    #[arg(long, value_name = "DIR", exclusive = true, hide = true)]
+    man: Option<PathBuf>,
     #[command(subcommand)]
     tool: Option<Tool>,
 }
@@ -62,16 +69,22 @@ enum Tool {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    // Records and users' keys are for the broker's own user and group.
+    umask(umask(Mode::S_IRWXO) | Mode::S_IRWXO);
     let out = &mut io::BufWriter::new(io::stdout().lock());
     let outcome = match arguments.tool {
-        None => run(arguments.config),
+        None => match (arguments.completions, arguments.man) {
+            (Some(shell), _) => completions(shell, out),
+            (_, Some(dir)) => manual(&dir),
+            _ => run(arguments.config),
+        },
         Some(Tool::Dev { nodes, port, dir }) => block_on(tools::dev(nodes, port, &dir)),
         Some(Tool::RecoverQuorum { config, yes }) => block_on(tools::recover_quorum(&config, yes)),
         Some(Tool::CheckConfig { file }) => tools::check_config(&file, out),
         Some(Tool::Dump { path, json }) => tools::dump(&path, json, out),
         Some(Tool::Verify { dir }) => tools::verify(&dir, out),
     };
-    let flushed = io::Write::flush(out).map_err(anyhow::Error::from);
+    let flushed = out.flush().map_err(anyhow::Error::from);
     match outcome.and(flushed) {
         Err(error) if !is_closed_pipe(&error) => {
             eprintln!("larch-broker: {error:#}");
@@ -83,19 +96,23 @@ fn main() -> ExitCode {
 
 fn run(file: Option<PathBuf>) -> anyhow::Result<()> {
     let loaded = config::load(file.as_deref(), std::env::vars_os())?;
-    // Raft narrates each election and snapshot, which says nothing that an operator can act on.
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,openraft=error".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
-    // It would report a failed write to stderr on stderr, and panic when that fails too.
-    let logs = logs.log_internal_errors(false);
-    match loaded.config.log_format {
-        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).with_target(false).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
+    tools::start_logging(loaded.config.log_format);
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
     larch_broker::abort_on_shared_panics();
     block_on(node::run(loaded.config, file))
+}
+
+/// By way of a buffer, since the generator panics if it cannot write.
+fn completions(shell: Shell, out: &mut impl Write) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "larch-broker", &mut script);
+    Ok(out.write_all(&script)?)
+}
+
+fn manual(dir: &Path) -> anyhow::Result<()> {
+    clap_mangen::generate_to(Arguments::command(), dir)
+        .with_context(|| format!("cannot write the manual pages into {}", dir.display()))
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

@@ -1,8 +1,11 @@
 //! The broker's metrics. Counters are kept as things happen; states are read at each scrape.
 
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 
-use larch_protocol::PartitionIndex;
+use larch_controller::{Partition, Topic};
+use larch_protocol::{PartitionId, PartitionIndex};
+use larch_storage::Op;
 use larch_storage::health::State;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -13,6 +16,9 @@ use crate::broker::Broker;
 
 pub type Labels = Vec<(&'static str, String)>;
 
+/// The calls whose time is shown.
+pub const TIMED: [Op; 3] = [Op::Read, Op::Write, Op::Sync];
+
 #[derive(Debug, Default)]
 pub struct Metrics {
     pub connections: Gauge,
@@ -21,6 +27,7 @@ pub struct Metrics {
     pub fetch_partition_looks: Counter,
     fetch_bytes: Family<Labels, Counter>,
     requests: Family<[(&'static str, &'static str); 1], Counter>,
+    all_requests: Counter,
     failures: Family<Labels, Counter>,
     rereads: Family<Labels, Counter>,
     reread_bytes: Family<Labels, Counter>,
@@ -73,6 +80,13 @@ impl Metrics {
 
     pub fn count_request(&self, api: &'static str) {
         self.requests.get_or_create(&[("api", api)]).inc();
+        self.all_requests.inc();
+    }
+
+    /// Bytes of batches admitted, bytes of batches sent, and requests.
+    pub fn traffic(&self) -> [u64; 3] {
+        let sent = self.sendfile_bytes().get() + self.copy_bytes().get();
+        [self.produce_bytes.get(), sent, self.all_requests.get()]
     }
 
     pub fn count_failure(&self, dir: &Path, cause: &str) {
@@ -112,6 +126,10 @@ pub async fn render(broker: &Broker) -> String {
     all.register("log_dir_failures", "Times a directory went offline", metrics.failures.clone());
     all.register("log_dir_rereads", "Re-reads after an ambiguous failure", metrics.rereads.clone());
     all.register("log_dir_reread_bytes", "Bytes that re-reads read", metrics.reread_bytes.clone());
+    let throttled = broker.quotas.throttled_seconds();
+    all.register("throttled_seconds", "Time that clients were told to hold back", throttled);
+    all.register("login_failures", "Logins that were refused", broker.logins.failures.clone());
+    register_timings(broker, &mut all);
 
     let mut gauge = |name: &str, help: &str, values: Vec<(Labels, u64)>| match &values[..] {
         [(labels, value)] if labels.is_empty() => {
@@ -138,13 +156,16 @@ pub async fn render(broker: &Broker) -> String {
         "Metadata voters that are running",
         one(broker.controller.voters_online()),
     );
+    gauge("voters", "Metadata voters", one(broker.controller.voter_count()));
+    gauge("ready", "1 while /readyz answers 200", one(broker.is_ready().into()));
     gauge("partitions", "Partitions that need attention", partitions(broker));
     gauge("partition_end_offset", "High watermarks of the partitions led here", ends(broker));
     gauge("group_members", "Members of the groups coordinated here", groups.members);
     gauge("group_committed_offset", "Offsets that those groups have committed", groups.committed);
     gauge("group_lag", "Records after those offsets, where a replica here can tell", groups.lag);
 
-    let (mut online, mut states, mut free, mut damaged) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let ([mut online, mut states, mut free, mut size], mut damaged) =
+        ([const { Vec::new() }; 4], 0);
     for dir in broker.dirs.described(broker).iter() {
         let labels = vec![dir_label(&dir.path)];
         online.push((labels.clone(), u64::from(dir.state != State::Offline)));
@@ -154,17 +175,35 @@ pub async fn render(broker: &Broker) -> String {
                 u64::from(state == dir.state),
             )
         }));
-        free.extend(dir.space().map(|space| (labels, space.free_bytes)));
-        damaged += dir.logs().iter().map(|log| log.damage().len()).sum::<usize>();
+        free.extend(dir.space().map(|space| (labels.clone(), space.free_bytes)));
+        size.extend(dir.space().map(|space| (labels, space.total_bytes)));
+        damaged += dir.damaged_ranges();
     }
     gauge("log_dir_online", "Whether a directory serves reads", online);
     gauge("log_dir_state", "1 for the state that a directory is in", states);
     gauge("log_dir_free_bytes", "Free room on a directory's volume", free);
+    gauge("log_dir_size_bytes", "The size of a directory's volume", size);
     gauge("damaged_ranges", "Ranges of records that cannot be served", one(damaged));
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &all).expect("a string takes any write");
     text
+}
+
+fn register_timings(broker: &Broker, all: &mut Registry) {
+    let calls = Family::<Labels, Counter>::default();
+    let seconds = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    for dir in broker.dirs.all().iter() {
+        let Some(run) = &dir.run else { continue };
+        for op in TIMED {
+            let labels = vec![dir_label(&dir.path), label("op", op.name())];
+            let timing = run.threads.workers.timing(op);
+            calls.get_or_create(&labels).inc_by(timing.calls);
+            seconds.get_or_create(&labels).inc_by(timing.spent.as_secs_f64());
+        }
+    }
+    all.register("log_dir_calls", "Calls to a directory's disk", calls);
+    all.register("log_dir_call_seconds", "The time that those calls took", seconds);
 }
 
 fn ends(broker: &Broker) -> Vec<(Labels, u64)> {
@@ -179,17 +218,46 @@ fn ends(broker: &Broker) -> Vec<(Labels, u64)> {
     ends
 }
 
+/// Each trouble implies those after it, so a partition counts in those too.
 fn partitions(broker: &Broker) -> Vec<(Labels, u64)> {
-    let (image, mut counts) = (broker.image(), [0; 3]);
-    for topic in image.topics() {
-        for (id, partition) in topic.partitions_with_ids() {
-            let lost = partition.leader.is_none() || crate::replica::is_lost(broker, id, partition);
-            let in_sync = if lost { 0 } else { partition.isr.len() };
-            counts[0] += u64::from(lost);
-            counts[1] += u64::from(in_sync < topic.min_in_sync(partition));
-            counts[2] += u64::from(in_sync < partition.replication_factor());
+    let counts = Trouble::count(broker);
+    let states = ["offline", "under_min_isr", "under_replicated"].into_iter().enumerate();
+    states.map(|(n, state)| (vec![label("state", state)], counts[..=n].iter().sum())).collect()
+}
+
+/// What is wrong with a partition. The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    Offline,
+    UnderMinIsr,
+    UnderReplicated,
+}
+
+impl Trouble {
+    pub const ALL: [Trouble; 3] = [Self::Offline, Self::UnderMinIsr, Self::UnderReplicated];
+
+    pub fn of(broker: &Broker, topic: &Topic, id: PartitionId, it: &Partition) -> Option<Trouble> {
+        match it.isr.len() {
+            _ if broker.named_leader(id, it).is_none() => Some(Trouble::Offline),
+            in_sync if in_sync < topic.min_in_sync(it) => Some(Trouble::UnderMinIsr),
+            in_sync if in_sync < it.replication_factor() => Some(Trouble::UnderReplicated),
+            _ => None,
         }
     }
-    let states = ["offline", "under_min_isr", "under_replicated"];
-    states.into_iter().map(|state| vec![label("state", state)]).zip(counts).collect()
+
+    /// How many partitions have each trouble as their worst.
+    pub fn count(broker: &Broker) -> [u64; 3] {
+        let (image, mut counts) = (broker.image(), [0; 3]);
+        for topic in image.topics() {
+            let each = topic.partitions_with_ids();
+            for trouble in each.filter_map(|(id, it)| Trouble::of(broker, topic, id, it)) {
+                counts[trouble as usize] += 1;
+            }
+        }
+        counts
+    }
+
+    pub fn words(self) -> &'static str {
+        ["offline", "below minimum", "under-replicated"][self as usize]
+    }
 }

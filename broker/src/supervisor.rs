@@ -1,5 +1,17 @@
-//! Tells systemd that the node is ready, or stopping.
+//! Tells systemd that the node is ready, or stopping. Without `NOTIFY_SOCKET` nothing is sent.
 
-pub fn ready() {}
+use sd_notify::NotifyState;
 
-pub fn stopping() {}
+pub fn ready() {
+    tell(NotifyState::Ready);
+}
+
+pub fn stopping() {
+    tell(NotifyState::Stopping);
+}
+
+fn tell(state: NotifyState<'_>) {
+    if let Err(cause) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot reach the service manager at NOTIFY_SOCKET: {cause}");
+    }
+}

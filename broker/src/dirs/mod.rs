@@ -79,6 +79,10 @@ impl DirStatus {
         self.run.as_ref().map(|run| run.dir.logs()).unwrap_or_default()
     }
 
+    pub fn damaged_ranges(&self) -> usize {
+        self.logs().iter().map(|log| log.damage().len()).sum()
+    }
+
     /// What the controller should know of it.
     pub fn report(&self) -> Option<DirReport> {
         let state = match self.state {

@@ -9,7 +9,6 @@ use larch_protocol::PartitionId;
 use crate::broker::Broker;
 use crate::metrics::{Labels, label, partition_labels};
 
-/// A shard whose write is stuck is left out, so that it does not take the other metrics with it.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -20,10 +19,9 @@ pub struct Series {
 }
 
 pub async fn gather(broker: &Broker) -> Series {
-    let ask = |shard| tokio::time::timeout(PATIENCE, super::ask(broker, shard, |it, _| read(it)));
-    let shards = join_all(super::shards().map(ask)).await;
+    let shards = read_each(broker, PATIENCE, read).await;
     let (image, mut series) = (broker.image(), Series::default());
-    for (group, offsets) in shards.into_iter().flatten().flatten().flatten() {
+    for (group, offsets) in shards.into_iter().flatten() {
         let name = label("group", &group.id);
         let labels = vec![name.clone(), label("type", group.kind), label("state", group.state)];
         series.members.push((labels, group.members as u64));
@@ -44,6 +42,18 @@ pub async fn gather(broker: &Broker) -> Series {
         }
     }
     series
+}
+
+/// Reads each shard that is served here. One whose write is stuck is left out, so that it does not
+/// hold up the rest.
+pub async fn read_each<T: Send + 'static>(
+    broker: &Broker,
+    patience: Duration,
+    read: fn(&Groups) -> T,
+) -> Vec<T> {
+    let ask = |shard| super::ask(broker, shard, move |groups, _| read(groups));
+    let asked = super::shards().map(|shard| tokio::time::timeout(patience, ask(shard)));
+    join_all(asked).await.into_iter().flatten().flatten().collect()
 }
 
 fn read(groups: &Groups) -> Vec<(Summary, Vec<(PartitionId, i64)>)> {

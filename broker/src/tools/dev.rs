@@ -125,7 +125,7 @@ fn spawn((node, file): (u16, &PathBuf)) -> anyhow::Result<Child> {
 }
 
 async fn wait_ready(config: &Config) -> anyhow::Result<()> {
-    let Some(config::Http { bind: Address { host, port } }) = &config.http else {
+    let Some(config::Http { bind: Address { host, port }, .. }) = &config.http else {
         bail!("node {} has no http.bind, by which its readiness is told", config.node_id);
     };
     let ask = async || {

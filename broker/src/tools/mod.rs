@@ -2,6 +2,7 @@
 
 mod dev;
 mod dump;
+mod logging;
 
 use std::io::Write;
 use std::path::Path;
@@ -13,17 +14,16 @@ use larch_storage::inspect::{self, Problem};
 
 pub use dev::dev;
 pub use dump::dump;
+pub(crate) use logging::printable;
+pub use logging::start_logging;
 
-use crate::{config, net};
+use crate::{config, node};
 
 /// Loads a configuration as a start would, certificates included.
 pub fn check_config(file: &Path, out: &mut impl Write) -> anyhow::Result<()> {
     let loaded = config::load(Some(file), std::env::vars_os())?;
     loaded.warnings.iter().for_each(|warning| eprintln!("larch-broker: {warning}"));
-    for tls in loaded.config.listeners.iter().filter_map(|listener| listener.tls.as_ref()) {
-        net::server_config(tls)?;
-    }
-    loaded.config.cluster.and_then(|it| it.tls).as_ref().map(net::peer_configs).transpose()?;
+    node::check_files(&loaded.config)?;
     Ok(writeln!(out, "{} is valid", file.display())?)
 }
 
