@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::process::tail;
+use crate::raw::{ADMIN, ADMIN_PASSWORD, Door};
 use crate::{Broker, Output, PATIENCE, Pki, Port, Process, Transport, program, wait_for};
 
 /// How a [`Larch`] is started. Relative paths are relative to its folder.
@@ -24,6 +25,7 @@ pub struct LarchBuilder {
     peers_call: Option<String>,
     pki: Option<Pki>,
     peer_pki: Option<Pki>,
+    logins: bool,
     metadata_dir: PathBuf,
     log_dirs: Vec<PathBuf>,
     toml: String,
@@ -62,6 +64,11 @@ impl LarchBuilder {
     /// Shows clients a copy of this certificate, in place of a new one.
     pub(crate) fn pki(self, pki: &Pki) -> Self {
         Self { pki: Some(pki.clone()), ..self }
+    }
+
+    /// Adds a listener for each [`Door`], and [`ADMIN`] as `security.bootstrap_user`.
+    pub fn logins(self) -> Self {
+        Self { logins: true, ..self }
     }
 
     /// Sets `metadata_dir`; the default is `meta`.
@@ -115,9 +122,13 @@ impl LarchBuilder {
         let copied = self.pki.as_ref().map(|pki| pki.copy_into(dir.path()));
         let pki = copied.unwrap_or_else(|| Pki::create(dir.path()));
         let [plain, tls, http, peer] = std::array::from_fn(|_| Port::reserve());
-        let earlier_log = String::new();
-        let larch =
-            Larch { process: None, setup: self, dir, pki, plain, tls, http, peer, earlier_log };
+        let mut doors = Vec::new();
+        if self.logins {
+            fs::write(dir.path().join("admin.pw"), format!("{ADMIN_PASSWORD}\n")).unwrap();
+            doors.extend(Door::ALL.map(|_| Port::reserve()));
+        }
+        let (process, setup, earlier_log) = (None, self, String::new());
+        let larch = Larch { process, setup, dir, pki, plain, tls, http, peer, doors, earlier_log };
         larch.write_config();
         larch
     }
@@ -135,6 +146,7 @@ pub struct Larch {
     tls: Port,
     http: Port,
     peer: Port,
+    doors: Vec<Port>,
     earlier_log: String,
 }
 
@@ -154,6 +166,7 @@ impl Larch {
             peers_call: None,
             pki: None,
             peer_pki: None,
+            logins: false,
             metadata_dir: "meta".into(),
             log_dirs: vec!["logs".into()],
             toml: String::new(),
@@ -264,6 +277,12 @@ impl Larch {
     /// The `host:port` of its cluster listener, which it has once it is given voters.
     pub fn peer_address(&self) -> String {
         self.peer.address()
+    }
+
+    /// The `host:port` of a listener that asks who a client is.
+    #[track_caller]
+    pub fn door(&self, door: Door) -> String {
+        self.doors.get(door as usize).expect("the broker was built with `logins`").address()
     }
 
     /// Its entry in a list of voters.
@@ -382,6 +401,11 @@ impl Larch {
         let (metadata_dir, log_dirs) = (json!(self.setup.metadata_dir), json!(self.setup.log_dirs));
         let [plain, tls, http] = [&self.plain, &self.tls, &self.http].map(Port::address);
         let (node_id, cluster, extra) = (self.node_id(), self.cluster_keys(), &self.setup.toml);
+        let doors = Door::ALL.iter().zip(&self.doors);
+        let doors = String::from_iter(doors.map(|(door, port)| door.toml(&port.address())));
+        let user = format!("{{ name = {ADMIN:?}, password_file = 'admin.pw' }}");
+        let user = self.setup.logins.then(|| format!("security.bootstrap_user = {user}\n"));
+        let user = user.unwrap_or_default();
         let config = format!(
             r#"node_id = {node_id}
 metadata_dir = {metadata_dir}
@@ -390,9 +414,9 @@ log_format = "json"
 listeners = [
     {{ name = "plain", bind = "{plain}" }},
     {{ name = "tls", bind = "{tls}", tls = {{ cert = "node.pem", key = "node.key" }} }},
-]
+{doors}]
 http.bind = "{http}"
-{cluster}{extra}"#
+{cluster}{user}{extra}"#
         );
         fs::write(self.config_file(), config).unwrap();
     }

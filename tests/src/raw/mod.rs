@@ -1,6 +1,7 @@
 //! A blocking Kafka connection that sends exactly what it is told to, and never retries.
 
 pub mod keyed;
+mod login;
 pub mod numbered;
 mod records;
 pub mod request;
@@ -18,9 +19,10 @@ use larch_protocol::{frame, tls};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
+pub use login::{ADMIN, ADMIN_PASSWORD, Door};
 pub use records::{Record, batch, batch_of, headers_in, records_in, reseal};
 
-use crate::PATIENCE;
+use crate::{PATIENCE, Pki};
 
 trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
@@ -37,22 +39,20 @@ pub struct Connection {
 impl Connection {
     /// Connects, over TLS if an authority is given.
     pub fn open(address: &str, ca: Option<&Path>) -> io::Result<Connection> {
+        Connection::open_with(address, ca.map(|ca| tls_config(ca, None)))
+    }
+
+    /// Connects, over TLS if its settings are given.
+    pub fn open_with(address: &str, tls: Option<Arc<ClientConfig>>) -> io::Result<Connection> {
         let socket = TcpStream::connect(address)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        let stream: Box<dyn Stream> = match ca {
+        let stream: Box<dyn Stream> = match tls {
             None => Box::new(socket.try_clone()?),
-            Some(ca) => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(tls::load_certificates(ca).unwrap());
-                let config = ClientConfig::builder_with_provider(tls::provider())
-                    .with_safe_default_protocol_versions()
-                    .unwrap()
-                    .with_root_certificates(roots)
-                    .with_no_client_auth();
+            Some(config) => {
                 let host = ServerName::from(socket.peer_addr()?.ip());
-                let session = ClientConnection::new(Arc::new(config), host).unwrap();
+                let session = ClientConnection::new(config, host).unwrap();
                 Box::new(StreamOwned::new(session, socket.try_clone()?))
             }
         };
@@ -166,6 +166,23 @@ impl Write for Connection {
     fn flush(&mut self) -> io::Result<()> {
         self.stream.flush()
     }
+}
+
+/// TLS that trusts `ca`, and shows `certificate` if asked. Connections that share it resume each
+/// other's sessions where the server allows.
+pub fn tls_config(ca: &Path, certificate: Option<&Pki>) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(tls::load_certificates(ca).unwrap());
+    let config = ClientConfig::builder_with_provider(tls::provider());
+    let config = config.with_safe_default_protocol_versions().unwrap();
+    let config = config.with_root_certificates(roots);
+    Arc::new(match certificate {
+        None => config.with_no_client_auth(),
+        Some(Pki { cert, key, .. }) => {
+            let (chain, key) = (tls::load_certificates(cert), tls::load_private_key(key));
+            config.with_client_auth_cert(chain.unwrap(), key.unwrap()).unwrap()
+        }
+    })
 }
 
 /// A request as a whole frame.
