@@ -12,9 +12,11 @@ use larch_protocol::{NodeId, PartitionId, ProducerId};
 use crate::config::Config;
 use crate::dirs::Dirs;
 use crate::groups::Coordinator;
+use crate::http::status::Board;
+use crate::login::Logins;
 use crate::metrics::Metrics;
 use crate::moves::Moves;
-use crate::net::Budget;
+use crate::net::{Addresses, Budget, Certificates};
 use crate::quotas::Quotas;
 use crate::replica::{self, Replicas};
 
@@ -34,6 +36,10 @@ pub struct Broker {
     pub moves: Moves,
     pub groups: Coordinator,
     pub budget: Arc<Budget>,
+    pub addresses: Addresses,
+    pub certificates: Certificates,
+    pub logins: Logins,
+    pub status: Board,
     pub quotas: Quotas,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.

@@ -8,7 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use larch_controller::{Controller, FORMAT_VERSION, Options, RegisterBroker};
+use larch_controller::{
+    BootstrapUser, Controller, FORMAT_VERSION, Options, Proposal, RegisterBroker,
+};
 use larch_protocol::{ErrorCode, ProducerId};
 use larch_storage::disk::{Disk, RealDisk};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,8 +22,8 @@ use crate::config::{self, Config};
 use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
 use crate::moves::{self, Moves};
-use crate::net::{self, Budget, Listener};
-use crate::{groups, http, replica, replication, supervisor};
+use crate::net::{self, Budget, Certificates, Listener};
+use crate::{groups, http, login, replica, replication, supervisor};
 
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
@@ -81,6 +83,12 @@ async fn hand_over(broker: &Broker) {
     broker.controller.retire(broker.sender, RETIRE_PATIENCE).await;
 }
 
+/// Reads the certificates and the password that a configuration names, as a start would.
+pub(crate) fn check_files(config: &Config) -> anyhow::Result<()> {
+    Certificates::load(config)?;
+    login::first_user(config).map(drop)
+}
+
 /// Starts all of a node but its signals, and gives its listeners bound and not yet served.
 pub(crate) async fn start(
     config: Config,
@@ -93,21 +101,23 @@ pub(crate) async fn start(
     let setup =
         Setup { disk: disk.clone(), config: config.clone(), metrics: metrics.clone(), descriptors };
     let identities = dirs::survey(&setup).await?;
+    let (certificates, first_user) = (Certificates::load(&config)?, login::first_user(&config)?);
 
     let mut listeners = Vec::new();
     for listener in &config.listeners {
-        listeners.push(Listener::bind(listener).await?);
+        listeners.push(Listener::bind(listener, certificates.for_clients(&listener.name)).await?);
     }
     let started = Arc::new(OnceLock::new());
     if let Some(http) = &config.http {
         let socket = net::bind("http", "http.bind", &http.bind).await?;
-        background.spawn(http::start(socket, http, started.clone())?);
+        background.spawn(http::start(socket, http, certificates.for_http(), started.clone())?);
     }
 
     let mut options = Options::new(disk, &config.metadata_dir, config.node_id);
     let mut dialer = None;
     if let Some(cluster) = &config.cluster {
-        let (peers, following) = net::peers::open(cluster, started.clone(), background).await?;
+        let (peers, following) =
+            net::peers::open(cluster, &certificates, started.clone(), background).await?;
         (options, dialer) = (options.peers(peers), Some(following));
     }
     let controller = Controller::start(options.log_dirs(identities.found())).await?;
@@ -121,23 +131,19 @@ pub(crate) async fn start(
         formats: 1..=FORMAT_VERSION,
         dirs: dirs.all().iter().filter_map(dirs::DirStatus::report).collect(),
     };
-    let sender = loop {
-        match controller.propose(registration.clone(), CONTROLLER_PATIENCE).await {
-            // The quorum may be away for a while. A second registration only supersedes the first.
-            Err(rejection) if rejection.code.is_retriable() && config.cluster.is_some() => {
-                tracing::warn!("cannot register yet: {rejection}");
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-            outcome => break outcome,
-        }
-    };
+    let sender = insist(&controller, &config, registration, "register with the controller").await?;
+    bootstrap(&controller, &config, first_user).await?;
     let broker = Arc::new(Broker {
-        sender: sender.context("cannot register with the controller")?,
+        sender,
         topic_defaults: config.topic_defaults(),
         budget: Budget::new(config.limits.buffer_memory.0 as usize),
         replicas: replica::Replicas::new(&config),
         moves: Moves::new(config.limits.move_rate.0),
         groups: groups::Coordinator::default(),
+        addresses: Default::default(),
+        certificates,
+        logins: Default::default(),
+        status: http::status::Board::new(dialer.clone()),
         quotas: Default::default(),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
@@ -153,7 +159,43 @@ pub(crate) async fn start(
     background.spawn(replication::run(broker.clone(), dialer));
     background.spawn(moves::run(broker.clone()));
     background.spawn(groups::run(broker.clone()));
+    background.spawn(http::status::run(broker.clone()));
     Ok((broker, listeners))
+}
+
+/// The quorum may be away for a while, so this is for proposals that do no harm when repeated.
+async fn insist<P: Proposal + Clone>(
+    controller: &Controller,
+    config: &Config,
+    proposal: P,
+    what: &str,
+) -> anyhow::Result<P::Output> {
+    loop {
+        match controller.propose(proposal.clone(), CONTROLLER_PATIENCE).await {
+            Err(rejection) if rejection.code.is_retriable() && config.cluster.is_some() => {
+                tracing::warn!("cannot {what} yet: {rejection}");
+            }
+            outcome => return outcome.with_context(|| format!("cannot {what}")),
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+/// Makes the bootstrap user, unless there is a user already.
+async fn bootstrap(
+    controller: &Controller,
+    config: &Config,
+    proposal: Option<BootstrapUser>,
+) -> anyhow::Result<()> {
+    let needed = |_: &_| !controller.image().security().has_users();
+    let Some(user) = config.security.bootstrap_user.as_ref().filter(needed) else { return Ok(()) };
+    let proposal = proposal.with_context(|| {
+        let file = user.password_file.display();
+        format!("there is no user yet, and {file} is missing; write the first one's password in it")
+    })?;
+    insist(controller, config, proposal, "make the bootstrap user").await?;
+    tracing::info!(user = user.name, "the bootstrap user is in place");
+    Ok(())
 }
 
 async fn serve(broker: &Arc<Broker>, listeners: Vec<Listener>) {
@@ -175,7 +217,7 @@ async fn serve(broker: &Arc<Broker>, listeners: Vec<Listener>) {
 
 fn advertised(listener: &Listener) -> larch_controller::Listener {
     let config::Address { host, port } = listener.advertised.clone();
-    larch_controller::Listener { name: listener.name.to_string(), host, port }
+    larch_controller::Listener { name: listener.name().into(), host, port }
 }
 
 /// SIGTERM and SIGINT.
@@ -196,13 +238,21 @@ impl StopSignals {
 }
 
 async fn reload_on(mut hangups: Signal, file: Option<PathBuf>, broker: Arc<Broker>) {
+    let mut latest = broker.config.clone();
     while hangups.recv().await.is_some() {
         let file = file.clone();
         let load = move || config::load(file.as_deref(), std::env::vars_os());
         match tokio::task::spawn_blocking(load).await.unwrap_or_else(|it| Err(it.into())) {
-            Ok(loaded) => broker.dirs.reload(loaded.config.log_dirs),
+            Ok(loaded) => {
+                latest = Arc::new(loaded.config);
+                broker.dirs.reload(latest.log_dirs.clone());
+            }
             Err(error) => tracing::warn!("keeping the old configuration: {error:#}"),
         }
+        // A slip in the configuration must not keep a renewed certificate out.
+        let (broker, config) = (broker.clone(), latest.clone());
+        let reload = move || broker.certificates.reload(&config);
+        let _only_a_stop_cancels_it = tokio::task::spawn_blocking(reload).await;
     }
 }
 

@@ -43,6 +43,7 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     config.cluster.as_mut().map_or(Ok(()), |cluster| cluster.check(base))?;
     check_topics(&config)?;
     config.groups.check()?;
+    config.security.check(base)?;
     config.limits.check()?;
     config.http.as_mut().map_or(Ok(()), |http| http.check(base))?;
     Ok(config)
@@ -73,8 +74,7 @@ fn check_listeners(config: &mut Config, base: &Path) -> Result<(), Mistake> {
     for at in 0..config.listeners.len() {
         let key = |field: &str| format!("listeners[{at}].{field}");
         if let Some(tls) = &mut config.listeners[at].tls {
-            resolve(&mut tls.cert, base, &key("tls.cert"))?;
-            resolve(&mut tls.key, base, &key("tls.key"))?;
+            tls.resolve(base, &key("tls"))?;
         }
         let (earlier, this) = (&config.listeners[..at], &config.listeners[at]);
         require(!this.name.is_empty(), key("name"), "it cannot be empty")?;
@@ -82,6 +82,8 @@ fn check_listeners(config: &mut Config, base: &Path) -> Result<(), Mistake> {
         require(unique, key("name"), "another listener has the same name")?;
         let free = this.bind.port == 0 || earlier.iter().all(|other| other.bind != this.bind);
         require(free, key("bind"), "another listener has the same address")?;
+        let offers = this.sasl.as_ref().is_none_or(|offered| !offered.is_empty());
+        require(offers, key("sasl"), "it needs a mechanism; for no login, leave the key out")?;
         check_advertised(&this.bind, this.advertise.as_ref(), &format!("listeners[{at}]"))?;
     }
     Ok(())

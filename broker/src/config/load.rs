@@ -62,6 +62,7 @@ pub fn load(
         };
         anyhow!("{place}: {key}: {problem}")
     })?;
+    warnings.extend(super::security::warnings(&config));
     Ok(Loaded { config, warnings })
 }
 
@@ -219,10 +220,41 @@ mod tests {
             ),
             (listeners, "toml:6: listeners[1].bind: \"h\" is not a host and port"),
             ("[topics.defaults]\n\nretention.mz = 1", "toml:3: topics.defaults.retention.mz: "),
+            (
+                "[[listeners]]\nname='a'\nbind='h:1'\nsasl=['SCRAM-SHA256']",
+                "PLAIN; did you mean \"SCRAM-SHA-256\"?",
+            ),
+            ("[[listeners]]\nname='a'\nbind='h:1'\nsasl=[]", "toml:4: listeners[0].sasl: "),
+            ("security.super_users = ['admin']", "super_users[0]: it must be `User:` and a name"),
+            ("security.super_users = ['User:*']", "super_users[0]: it takes no wildcard"),
+            (
+                "security.bootstrap_user = { name = '', password_file = 'pw' }",
+                "toml:1: security.bootstrap_user.name: ",
+            ),
             ("rack = “a”", "curly quotes"),
         ] {
             let error = load_text(text, &[]).unwrap_err();
             assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn settings_that_weaken_security_are_warned_of() {
+        let listener = |keys: &str| format!("listeners = [{{ name = 'a', {keys} }}]\n");
+        let tls = "tls = { cert = 'c', key = 'k', client_ca = 'ca' }";
+        let cluster = "cluster = { bind = 'h:2', voters = ['1@h:2'], \
+                       tls = { cert = 'c', key = 'k', ca = 'ca' } }";
+        for (text, expected) in [
+            (listener("bind = 'h:1', sasl = ['PLAIN']"), Some("PLAIN without TLS")),
+            (listener("bind = 'h:1', sasl = ['SCRAM-SHA-512']"), None),
+            (listener("bind = '127.0.0.1:1', sasl = ['PLAIN']"), None),
+            (listener(&format!("bind = 'h:1', sasl = ['PLAIN'], {tls}")), None),
+            (listener(&format!("bind = 'h:1', {tls}")) + cluster, Some("can pass for a node")),
+            ("security.acls = true".into(), Some("super_users is empty")),
+        ] {
+            let warnings = load_text(&text, &[]).unwrap().warnings;
+            assert_eq!(warnings.len(), expected.iter().len(), "{text}: {warnings:?}");
+            assert!(expected.is_none_or(|it| warnings[0].contains(it)), "{warnings:?}");
         }
     }
 

@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use larch_protocol::NodeId;
+use larch_protocol::sasl::Mechanism;
 use serde::Deserialize;
 
 pub use cluster::{Cluster, PeerTls, timing};
@@ -22,7 +23,7 @@ pub use groups::Groups;
 pub use http::*;
 pub use limits::Limits;
 pub use load::{Loaded, load};
-pub use security::Security;
+pub use security::{BootstrapUser, Security, Tls};
 pub use values::{Address, Delay, Patience, Size, Span, TopicDefaults};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -48,13 +49,14 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         let bind = Address { host: "127.0.0.1".into(), port: 9092 };
+        let plain = Listener { name: "plain".into(), bind, advertise: None, tls: None, sasl: None };
         Config {
             node_id: NodeId(1),
             rack: None,
             metadata_dir: "larch-data/meta".into(),
             log_dirs: vec!["larch-data/logs".into()],
             log_format: LogFormat::Text,
-            listeners: vec![Listener { name: "plain".into(), bind, advertise: None, tls: None }],
+            listeners: vec![plain],
             cluster: None,
             http: None,
             topics: Topics::default(),
@@ -81,13 +83,14 @@ pub struct Listener {
     pub bind: Address,
     pub advertise: Option<Address>,
     pub tls: Option<Tls>,
+    sasl: Option<Vec<security::Sasl>>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub cert: PathBuf,
-    pub key: PathBuf,
+impl Listener {
+    /// What a client may log in by. With none, it does not log in.
+    pub fn mechanisms(&self) -> Vec<Mechanism> {
+        self.sasl.iter().flatten().map(|it| it.0).collect()
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

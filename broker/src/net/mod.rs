@@ -5,43 +5,42 @@
 
 mod budget;
 mod certificate;
+mod clients;
 mod connection;
+mod ending;
 mod frames;
+mod handshake;
 pub mod peers;
 mod plain;
+mod reload;
 mod tls;
 mod transport;
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use larch_protocol::tls::looks_like_tls;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 
 pub use budget::Budget;
-pub use certificate::{peer_configs, server_config};
+pub use clients::{Addresses, Listener};
 pub use connection::send_records;
-pub use frames::Frame;
+pub use ending::{Ending, Gate};
+pub use frames::{Frame, check_length};
+pub use handshake::accept_tls;
+pub use reload::{Acceptor, Certificates};
 pub use transport::Transport;
 
-use crate::broker::Broker;
-use crate::config::{self, Address};
-use crate::login::{Caller, Principal};
+use crate::config::Address;
+use handshake::Accepted;
 use plain::Plain;
 use tls::Tls;
 
 const BACKLOG: u32 = 4096;
 const KEEPALIVE_IDLE_SECONDS: u32 = 60;
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
-/// A fatal `decode_error` alert, which tells a plaintext client what kind of port this is.
-const TLS_ALERT: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x32];
 
 tokio::task_local! {
     static IN_CONNECTION: ();
@@ -57,44 +56,6 @@ pub fn abort_on_shared_panics() {
             std::process::abort();
         }
     }));
-}
-
-/// Why a connection ended.
-#[derive(Debug)]
-pub enum Ending {
-    /// The client left, or the network failed.
-    Disconnected(io::Error),
-    /// The client sent something that cannot be answered.
-    Refused(String),
-    /// A reply could not be finished, so nothing more can follow it.
-    CutShort(String),
-}
-
-impl Ending {
-    /// After a failed read from another node.
-    pub fn of_peer(cause: io::Error) -> Ending {
-        match cause.kind() {
-            io::ErrorKind::InvalidData => Ending::Refused(cause.to_string()),
-            _ => Ending::Disconnected(cause),
-        }
-    }
-
-    fn log(self, peer: SocketAddr) {
-        match self {
-            Ending::Refused(why) => tracing::warn!(%peer, "closing the connection: {why}"),
-            Ending::CutShort(why) => tracing::debug!(%peer, "a reply was cut short: {why}"),
-            Ending::Disconnected(cause) => tracing::debug!(%peer, "the client left: {cause}"),
-        }
-    }
-}
-
-/// A bound listener for clients.
-pub struct Listener {
-    pub name: Arc<str>,
-    /// What clients are told.
-    pub advertised: Address,
-    socket: TcpListener,
-    tls: Option<TlsAcceptor>,
 }
 
 /// Binds a port. `key` is where the configuration gives it.
@@ -118,27 +79,12 @@ pub async fn bind(name: &str, key: &str, address: &Address) -> anyhow::Result<Tc
     Ok(socket)
 }
 
-impl Listener {
-    pub async fn bind(config: &config::Listener) -> anyhow::Result<Listener> {
-        let tls = config.tls.as_ref().map(server_config).transpose()?.map(TlsAcceptor::from);
-        let key = format!("`bind` of the listener {:?}", config.name);
-        let socket = bind(&config.name, &key, &config.bind).await?;
-        let bound = Address { port: socket.local_addr()?.port(), ..config.bind.clone() };
-        let advertised = config.advertise.clone().unwrap_or(bound);
-        Ok(Listener { name: config.name.as_str().into(), advertised, socket, tls })
-    }
-
-    /// Accepts clients for ever. Dropping the future closes their connections.
-    pub async fn serve(self, broker: Arc<Broker>) {
-        let run =
-            |stream, peer| run(stream, peer, self.name.clone(), self.tls.clone(), broker.clone());
-        accept_each(&self.socket, &self.name, run).await
-    }
-}
-
 /// Runs a task for each connection, for ever. Dropping the future ends them.
-async fn accept_each<F>(socket: &TcpListener, name: &str, run: impl Fn(TcpStream, SocketAddr) -> F)
-where
+pub async fn accept_each<F>(
+    socket: &TcpListener,
+    name: &str,
+    run: impl Fn(TcpStream, SocketAddr) -> F,
+) where
     F: Future<Output = ()> + Send + 'static,
 {
     let mut connections = JoinSet::new();
@@ -164,65 +110,9 @@ where
     }
 }
 
-async fn run(
-    stream: TcpStream,
-    peer: SocketAddr,
-    listener: Arc<str>,
-    tls: Option<TlsAcceptor>,
-    broker: Arc<Broker>,
-) {
-    let caller = Caller { listener, address: peer.ip(), principal: Principal::anonymous() };
-    let open = crate::metrics::Counted::new(&broker.metrics.connections);
-    let ending = if open.others() >= i64::from(broker.config.limits.connections) {
-        Ending::Refused("the broker has limits.connections open already".into())
-    } else if let Err(cause) = tune(&stream) {
-        Ending::Disconnected(cause)
-    } else if let Some(acceptor) = tls {
-        match tokio::time::timeout(HANDSHAKE_LIMIT, accept_tls(stream, &acceptor)).await {
-            Ok(Ok(stream)) => {
-                let (from, to) = tokio::io::split(stream);
-                let to = Tls::new(to, broker.budget.clone(), broker.metrics.copy_bytes());
-                connection::serve(from, to, &broker, caller).await
-            }
-            Ok(Err(ending)) => ending,
-            Err(_) => Ending::Refused("its TLS handshake took too long".into()),
-        }
-    } else {
-        let (from, to) = stream.into_split();
-        connection::serve(
-            from,
-            Plain::new(to, broker.budget.clone(), broker.metrics.sendfile_bytes()),
-            &broker,
-            caller,
-        )
-        .await
-    };
-    ending.log(peer);
-}
-
 /// Keepalive frees the place of a client whose machine has vanished.
 fn tune(stream: &TcpStream) -> io::Result<()> {
     setsockopt(stream, sockopt::KeepAlive, &true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &KEEPALIVE_IDLE_SECONDS)?;
     stream.set_nodelay(true)
-}
-
-async fn accept_tls(
-    stream: TcpStream,
-    acceptor: &TlsAcceptor,
-) -> Result<TlsStream<TcpStream>, Ending> {
-    let mut first = [0x16, 0x03, 0x01];
-    match stream.peek(&mut first).await.map_err(Ending::Disconnected)? {
-        0 => return Err(Ending::Disconnected(io::ErrorKind::UnexpectedEof.into())),
-        _ if looks_like_tls(&first) => {}
-        _ => {
-            // Closing with bytes unread would reset the connection and could lose the alert.
-            let _best_effort = (stream.try_read(&mut [0; 1024]), stream.try_write(&TLS_ALERT));
-            return Err(Ending::Refused("the client speaks plaintext, and this port TLS".into()));
-        }
-    }
-    let roomy =
-        |tls: &mut rustls::ServerConnection| tls.set_buffer_limit(Some(2 * tls::CHUNK_BYTES));
-    let stream = acceptor.accept_with(stream, roomy).await;
-    stream.map_err(|cause| Ending::Refused(format!("TLS handshake: {cause}")))
 }

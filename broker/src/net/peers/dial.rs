@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
 use super::{Purpose, Stream, read_frame, write_frame};
 use crate::config::Address;
+use crate::net::reload::Connector;
 use crate::net::tune;
 
 /// How many connections to one peer are kept between calls.
@@ -26,12 +26,12 @@ type Connection = Box<dyn Stream>;
 
 #[derive(Clone)]
 pub struct Dialer {
-    tls: Option<TlsConnector>,
+    tls: Option<Connector>,
     idle: Arc<Mutex<HashMap<String, Vec<Connection>>>>,
 }
 
 impl Dialer {
-    pub(super) fn new(tls: Option<TlsConnector>) -> Dialer {
+    pub(super) fn new(tls: Option<Connector>) -> Dialer {
         Dialer { tls, idle: Arc::default() }
     }
 
@@ -52,7 +52,7 @@ impl Dialer {
             None => Box::new(stream),
             Some(tls) => {
                 let name = ServerName::try_from(host).map_err(io::Error::other)?;
-                Box::new(tls.connect(name, stream).await?)
+                Box::new(tls.current().connect(name, stream).await?)
             }
         };
         connection.write_all(&purpose.greeting()).await?;

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use larch_controller::{PEER_MESSAGE_BYTES_MAX, PeerService};
 use larch_protocol::tls::looks_like_tls;
@@ -11,33 +12,28 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 
 use super::{MAGIC, Purpose, Stream, read_frame, write_frame};
 use crate::broker::Broker;
-use crate::net::{Budget, Ending, HANDSHAKE_LIMIT, Plain, Tls, accept_each, accept_tls, tune};
+use crate::http::status;
+use crate::net::{Accepted, Acceptor, Budget, Ending, Plain, Tls, accept_each, accept_tls, tune};
 use crate::replication;
 
 const CONNECTIONS_MAX: usize = 4096;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// What followers' connections may hold to encrypt in large chunks. Clients cannot use it up.
 const RESERVE_BYTES: usize = 32 << 20;
 
 struct Server {
-    tls: Option<TlsAcceptor>,
+    tls: Option<Acceptor>,
     service: PeerService,
     broker: Arc<OnceLock<Arc<Broker>>>,
     reserve: Arc<Budget>,
 }
 
-enum Accepted {
-    Plain(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
-}
-
 pub(super) async fn serve(
     socket: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Acceptor>,
     service: PeerService,
     broker: Arc<OnceLock<Arc<Broker>>>,
 ) {
@@ -62,6 +58,12 @@ impl Server {
         match greeted.map_err(|_| Ending::Refused("it never said who it is".into()))?? {
             (Accepted::Plain(stream), Purpose::Calls) => self.take_calls(stream).await,
             (Accepted::Tls(stream), Purpose::Calls) => self.take_calls(stream).await,
+            (Accepted::Plain(stream), Purpose::Status) => {
+                Err(status::answer(stream, self.broker.get()).await)
+            }
+            (Accepted::Tls(stream), Purpose::Status) => {
+                Err(status::answer(stream, self.broker.get()).await)
+            }
             (stream, Purpose::Following) => Err(self.feed(stream).await),
         }
     }
@@ -106,7 +108,7 @@ impl Server {
 async fn greet(stream: &mut impl Stream) -> Result<Purpose, Ending> {
     let mut greeting = [0; 6];
     stream.read_exact(&mut greeting).await.map_err(Ending::Disconnected)?;
-    let mut known = [Purpose::Calls, Purpose::Following].into_iter();
+    let mut known = [Purpose::Calls, Purpose::Following, Purpose::Status].into_iter();
     known.find(|purpose| purpose.greeting() == greeting).ok_or_else(|| {
         Ending::Refused(match greeting {
             [.., purpose, version] if greeting[..4] == MAGIC => {

@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 
 pub use dial::Dialer;
 
-use super::certificate::peer_configs;
+use super::Certificates;
 use crate::broker::Broker;
 use crate::config;
 
@@ -31,6 +31,7 @@ const VERSION: u8 = 1;
 pub enum Purpose {
     Calls = 0,
     Following = 1,
+    Status = 2,
 }
 
 impl Purpose {
@@ -49,13 +50,14 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 /// The result is for the controller, and for this node's own followers.
 pub async fn open(
     config: &config::Cluster,
+    certificates: &Certificates,
     broker: Arc<OnceLock<Arc<Broker>>>,
     background: &mut JoinSet<()>,
 ) -> anyhow::Result<(Peers, Dialer)> {
-    let (server, client) = config.tls.as_ref().map(peer_configs).transpose()?.unzip();
+    let (server, client) = certificates.for_peers().unzip();
     let socket = super::bind("cluster", "cluster.bind", &config.bind).await?;
-    let (service, dialer) = (PeerService::default(), Dialer::new(client.map(Into::into)));
-    background.spawn(listen::serve(socket, server.map(Into::into), service.clone(), broker));
+    let (service, dialer) = (PeerService::default(), Dialer::new(client));
+    background.spawn(listen::serve(socket, server, service.clone(), broker));
     let peers = Peers {
         advertise: config.advertised().to_string(),
         voters: config.voters.iter().map(|voter| (voter.node, voter.address.to_string())).collect(),
