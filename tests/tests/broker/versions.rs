@@ -1,5 +1,8 @@
 //! Every advertised request does its job at every version in its range.
 
+mod security;
+mod security_requests;
+
 use std::io::Write;
 
 use larch_protocol::versions::Api;
@@ -67,6 +70,15 @@ fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
                 Api::AlterPartitionReassignments => case.alter_partition_reassignments(),
                 Api::ListPartitionReassignments => case.list_partition_reassignments(),
                 Api::DescribeTopicPartitions => case.describe_topic_partitions(),
+                Api::SaslHandshake => case.sasl_handshake(),
+                Api::SaslAuthenticate => case.sasl_authenticate(),
+                Api::DescribeAcls => case.describe_acls(),
+                Api::CreateAcls => case.create_acls(),
+                Api::DeleteAcls => case.delete_acls(),
+                Api::DescribeClientQuotas => case.quotas(1, version),
+                Api::AlterClientQuotas => case.quotas(version, 1),
+                Api::DescribeUserScramCredentials => case.users(0, version),
+                Api::AlterUserScramCredentials => case.users(version, 0),
                 Api::LarchAdmin => larch_admin(version),
             }
         }
@@ -192,7 +204,6 @@ impl Case<'_> {
         assert_eq!(partition.leader_epoch >= 0, self.version >= 7);
     }
 
-    /// Apache Kafka has no coordinator either, until it has created its offsets topic.
     fn api_versions(mut self) {
         let reply = self.call(api_versions(self.version));
         assert_eq!(reply.error_code, 0);
