@@ -69,8 +69,10 @@ enum Tool {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    // Records and users' keys are for the broker's own user and group.
-    umask(umask(Mode::S_IRWXO) | Mode::S_IRWXO);
+    // Records and users' keys are for the broker's own user and group, and manual pages for all.
+    if arguments.man.is_none() {
+        umask(umask(Mode::S_IRWXO) | Mode::S_IRWXO);
+    }
     let out = &mut io::BufWriter::new(io::stdout().lock());
     let outcome = match arguments.tool {
         None => match (arguments.completions, arguments.man) {

@@ -23,7 +23,8 @@ pub const ASSETS: [(&str, &str, &str); 3] = [
 
 /// The query that asks for long lists.
 pub const LONG: &str = "all";
-const SHORT_ROWS: usize = 10;
+/// How many rows a short list has: of brokers or directories, and of anything else.
+const SHORT: (usize, usize) = (50, 10);
 
 /// The script replaces each `data-live` element by the one with its id in a later page.
 pub fn render(picture: &Picture, long: bool) -> Markup {
@@ -34,7 +35,7 @@ pub fn render(picture: &Picture, long: bool) -> Markup {
         Tone::Warning | Tone::Unknown => "Degraded",
         Tone::Bad => "Needs attention",
     };
-    let rows = if long { usize::MAX } else { SHORT_ROWS };
+    let (machine_rows, rows) = if long { (usize::MAX, usize::MAX) } else { SHORT };
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -70,8 +71,8 @@ pub fn render(picture: &Picture, long: bool) -> Markup {
                         }
                     }
                     (chart::throughput(picture))
-                    (tables::brokers(picture, rows))
-                    (tables::dirs(picture, rows))
+                    (tables::brokers(picture, machine_rows))
+                    (tables::dirs(picture, machine_rows))
                     (tables::moves(picture, rows))
                     div .pair {
                         (tables::topics(picture, rows))

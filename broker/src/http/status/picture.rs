@@ -1,6 +1,6 @@
 //! The metadata and the brokers' reports, joined into lists with the worst first.
 //!
-//! Invariant: no list has more than [`ROWS_MAX`] rows, and no number in a report can overflow a
+//! Invariant: no [`List`] has more than [`ROWS_MAX`] rows, and no number in a report can overflow a
 //! sum. What a broker did not report is `None`, never zero.
 
 use std::cmp::Reverse;

@@ -23,6 +23,8 @@ fn the_package_installs_serves_as_its_own_user_and_leaves_its_data_when_purged()
         machine.sh("dpkg --path-include='/*' --no-triggers --install /tmp/larch_*.deb").success();
 
         assert_eq!(machine.sh("dpkg --verify larch").success().text(), "");
+        let hidden = "find $(dpkg --listfiles larch) -maxdepth 0 -type f ! -perm -o=r";
+        assert_eq!(machine.sh(hidden).success().text(), "");
         let depends = machine.sh("dpkg-query --show --showformat '${Depends}' larch").text();
         assert!(depends.contains("libc6 (>= "), "{depends}");
         for name in PROGRAMS.iter().chain(&["larch-broker-verify", "larch-admin-topic-create"]) {
