@@ -9,7 +9,7 @@ use larch_protocol::wire::produce_request::{PartitionProduceData, TopicProduceDa
 use larch_protocol::wire::{
     ApiVersionsRequest, InitProducerIdRequest, ProduceRequest, ProduceResponse,
 };
-use larch_protocol::{Offset, ProducerEpoch, ProducerId, message};
+use larch_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, message};
 
 use super::Acks;
 use super::accumulator::Key;
@@ -27,7 +27,9 @@ pub(super) async fn new_identity(client: &Client) -> Result<Identity> {
     });
     let asking = || async {
         let (from, reply) = client.ask_any(&request).await?;
-        check(&from, "a producer id", reply.error_code, None)?;
+        let is_denied = reply.error_code == ErrorCode::CLUSTER_AUTHORIZATION_FAILED.0;
+        let hint = is_denied.then_some("it comes with the right to write to a topic");
+        check(&from, "a producer id", reply.error_code, hint)?;
         let id = ProducerId::from_wire(reply.producer_id);
         let identity = id.zip(ProducerEpoch::from_wire(reply.producer_epoch));
         identity.ok_or_else(|| left_out(&from, "the producer id"))

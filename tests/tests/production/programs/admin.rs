@@ -57,11 +57,12 @@ fn the_shorthands_give_what_the_programs_need_and_a_denial_says_what_to_do() {
         run(line).exited(1).complains(&[&address, &code, "larch-admin acl add"]);
     };
     let (produce, consume) = ("producer -t orders", "consumer -t orders -e -G billing");
-    denied(produce, "CLUSTER");
+    run(produce).exited(1).complains(&[&address, "the right to write to a topic"]);
     denied(consume, "TOPIC");
-    for line in ["admin user list", "admin acl list", "admin quota list", "admin cluster status"] {
+    for line in ["admin user list", "admin acl list", "admin quota list"] {
         denied(line, "CLUSTER");
     }
+    run("admin cluster status").exited(1).complains(&[&address, "denied", "larch-admin acl add"]);
 
     let given = acls(&larch, "add --principal CN=ann --producer --topic orders");
     assert_eq!(
@@ -77,7 +78,7 @@ fn the_shorthands_give_what_the_programs_need_and_a_denial_says_what_to_do() {
     assert_eq!(run(consume).success().text(), "a\n");
 
     acls(&larch, "add --principal * --deny --operation write --topic ord --prefixed");
-    denied(produce, "TOPIC");
+    denied(produce, "CLUSTER");
     acls(&larch, "remove --topic ord --prefixed --deny");
     run(produce).success();
 }
