@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::tools::printable;
+
 const REASON_CHARS_MAX: usize = 500;
 
 /// Why a connection ended.
@@ -50,14 +52,7 @@ impl Ending {
 
 /// Shortens text, and escapes what is not printable.
 fn tame(text: &str) -> String {
-    let mut tamed = String::new();
-    for c in text.chars().take(REASON_CHARS_MAX) {
-        match c {
-            '"' | '\'' | '\\' => tamed.push(c),
-            _ => tamed.extend(c.escape_debug()),
-        }
-    }
-    tamed
+    printable(&format!("{text:.REASON_CHARS_MAX$}"))
 }
 
 /// Bounds the log lines of one kind: a burst, and then a few a second.
