@@ -25,6 +25,10 @@ const ZSTD_WINDOW_LOG_MAX: u8 = 27;
 /// In a broker, records that decompress to more than this wait for [`large_turn`].
 pub const SMALL_BYTES_MAX: usize = 4 << 20;
 
+/// Large records get this much room at once. The allocator maps such a block and gives it back,
+/// where it would keep each smaller step on the way, for each thread.
+const LARGE_ROOM_BYTES: usize = 64 << 20;
+
 /// Blocks until no other thread holds large decompressed records. Hold the turn as long as them.
 pub fn large_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
@@ -108,25 +112,29 @@ impl Codec {
 
     /// Decompresses `packed`, giving up as soon as the output would pass `limit_bytes`.
     pub fn decompress(self, packed: &[u8], limit_bytes: usize) -> Result<Vec<u8>, DecompressError> {
-        let mut out = Vec::with_capacity(packed.len().saturating_mul(4).min(limit_bytes));
-        let fits = match self {
-            Codec::None => read_capped(packed, limit_bytes, &mut out),
-            Codec::Gzip => {
-                read_capped(flate2::bufread::MultiGzDecoder::new(packed), limit_bytes, &mut out)
+        let mut out = Vec::with_capacity(room(packed.len().saturating_mul(4), limit_bytes));
+        match self.decompress_into(packed, limit_bytes, &mut out) {
+            Ok(true) => {
+                out.shrink_to_fit();
+                Ok(out)
             }
-            Codec::Snappy => unsnap(packed, limit_bytes, &mut out),
-            Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit_bytes, &mut out),
-            Codec::Zstd => unzstd(packed, limit_bytes, &mut out),
-        };
-        match fits {
-            Ok(true) => Ok(out),
             Ok(false) => Err(DecompressError::TooLarge { limit_bytes }),
             Err(cause) => Err(DecompressError::Corrupt { codec: self, cause: cause.to_string() }),
         }
     }
+
+    /// Returns whether the whole input fitted.
+    fn decompress_into(self, packed: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+        match self {
+            Codec::None => read_capped(packed, limit, out),
+            Codec::Gzip => read_capped(flate2::bufread::MultiGzDecoder::new(packed), limit, out),
+            Codec::Snappy => unsnap(packed, limit, out),
+            Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit, out),
+            Codec::Zstd => unzstd(packed, limit, out),
+        }
+    }
 }
 
-/// Returns whether the whole input fitted.
 fn read_capped(mut from: impl Read, limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
     while out.len() < limit_bytes {
         grow(out, 1, limit_bytes);
@@ -141,12 +149,17 @@ fn read_capped(mut from: impl Read, limit_bytes: usize, out: &mut Vec<u8>) -> io
 /// Makes room for `more` bytes. Left to itself, a vector would double past the limit.
 fn grow(out: &mut Vec<u8>, more: usize, limit_bytes: usize) {
     if out.capacity() - out.len() < more {
-        out.reserve_exact(out.len().max(more).min(limit_bytes - out.len()));
+        out.reserve_exact(room(out.len() + out.len().max(more), limit_bytes) - out.len());
     }
 }
 
-/// Returns whether the whole input fitted. A streaming decoder would allocate whatever window the
-/// frame asks for. In one pass the output is the window, at the price of guessing its size.
+/// How much to allocate for `bytes`.
+fn room(bytes: usize, limit_bytes: usize) -> usize {
+    if bytes > SMALL_BYTES_MAX { bytes.max(LARGE_ROOM_BYTES) } else { bytes }.min(limit_bytes)
+}
+
+/// A streaming decoder would allocate whatever window the frame asks for. In one pass the output is
+/// the window, at the price of guessing its size.
 fn unzstd(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
     const NO_ROOM: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
     const SINGLE_SEGMENT: u8 = 1 << 5;
@@ -160,14 +173,11 @@ fn unzstd(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bo
     let stated = zstd_safe::get_frame_content_size(packed).ok().flatten();
     let mut guess = stated.map_or(packed.len().saturating_mul(16), |bytes| bytes as usize);
     loop {
-        let room = guess.max(64 << 10).min(possible).min(limit_bytes);
+        let room = room(guess.max(64 << 10).min(possible), limit_bytes);
         *out = Vec::new();
         out.reserve_exact(room);
         match zstd_safe::decompress(out, packed) {
-            Ok(length) => {
-                out.shrink_to_fit();
-                return Ok(length <= limit_bytes);
-            }
+            Ok(length) => return Ok(length <= limit_bytes),
             Err(NO_ROOM) if room == limit_bytes => return Ok(false),
             Err(NO_ROOM) if room < possible => guess = room.saturating_mul(8),
             Err(code) => return Err(io::Error::other(zstd_safe::get_error_name(code))),
@@ -175,7 +185,6 @@ fn unzstd(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bo
     }
 }
 
-/// Returns whether the whole input fitted.
 fn unsnap(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
     let mut block = |block: &[u8]| -> io::Result<bool> {
         let (start, length) = (out.len(), snap::raw::decompress_len(block)?);
@@ -245,7 +254,8 @@ mod tests {
         for codec in Codec::ALL {
             let mut packed = Vec::new();
             codec.compress(&plain, None, &mut packed);
-            let out = codec.decompress(&packed, plain.len()).unwrap();
+            let mut out = Vec::new();
+            assert!(codec.decompress_into(&packed, plain.len(), &mut out).unwrap(), "{codec}");
             assert_eq!(out.capacity(), plain.len(), "{codec}");
         }
     }

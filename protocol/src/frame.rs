@@ -11,6 +11,8 @@ use crate::wire::{
 
 /// The bytes of the length that precedes every frame.
 pub const LENGTH_BYTES: usize = 4;
+/// More than a cluster has partitions. An element of one byte can decode to a hundred.
+const REQUEST_ARRAY_MAX: usize = 1 << 18;
 
 /// The fields that every request starts with, whatever its version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +95,7 @@ pub fn count_produce_entries(frame: Bytes, version: i16) -> Result<usize, Decode
 
 fn past_header<R: KafkaRequest>(frame: Bytes, version: ApiVersion) -> Result<Decoder, DecodeError> {
     let header_version = wire::request_header_version(R::is_flexible(version));
-    let mut decoder = decoder(frame)?;
+    let mut decoder = decoder(frame, REQUEST_ARRAY_MAX)?;
     RequestHeader::decode(&mut decoder, ApiVersion::new(header_version))?;
     Ok(decoder)
 }
@@ -118,7 +120,7 @@ pub fn decode_response<R: RequestResponsePair>(
     version: i16,
 ) -> Result<(i32, R::Response), DecodeError> {
     let version = ApiVersion::new(version);
-    let mut decoder = decoder(frame)?;
+    let mut decoder = decoder(frame, DecodeLimits::default().max_array_elements)?;
     let header = ResponseHeader::decode(&mut decoder, header_version::<R::Response>(version))?;
     let response = R::Response::decode(&mut decoder, version)?;
     decoder.finish()?;
@@ -148,11 +150,12 @@ fn header_version<R: KafkaResponse>(version: ApiVersion) -> ApiVersion {
 }
 
 /// The caller has bounded the frame, and nothing inside it can be longer.
-fn decoder(frame: Bytes) -> Result<Decoder, DecodeError> {
+fn decoder(frame: Bytes, array_max: usize) -> Result<Decoder, DecodeError> {
     let mut limits = DecodeLimits::default();
     limits.max_frame_bytes = frame.len();
     limits.max_bytes_bytes = frame.len();
     limits.max_string_bytes = i16::MAX as usize;
+    limits.max_array_elements = array_max;
     limits.max_tagged_fields = 64;
     Decoder::new(frame, limits)
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use larch_protocol::compression::SMALL_BYTES_MAX;
 use serde::Deserialize;
 
 use super::check::{Mistake, require};
@@ -48,10 +49,15 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The largest frame, and the most that one batch may decompress to.
+    /// The largest frame.
     pub fn request_bytes(&self) -> usize {
         let default = (self.buffer_memory.0 / 2).min(100 << 20);
         self.request_bytes.map_or(default, |size| size.0) as usize
+    }
+
+    /// The most that one batch may decompress to. That memory lies outside the budget.
+    pub fn decompressed_bytes(&self) -> usize {
+        self.request_bytes().min((self.buffer_memory.0 as usize / 4).max(SMALL_BYTES_MAX))
     }
 
     pub(super) fn check(&self) -> Result<(), Mistake> {

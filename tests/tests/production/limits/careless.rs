@@ -7,15 +7,20 @@ use larch_protocol::batch::HEADER_BYTES;
 use larch_protocol::compression::Codec;
 use larch_protocol::versions::Api;
 use larch_tests::raw::{Connection, Record, batch_of, reseal};
-use larch_tests::{Broker, Larch, Transport};
+use larch_tests::{Broker, Larch, PATIENCE, Transport};
 
 pub const MIB: usize = 1 << 20;
 /// The default of `limits.request_bytes`.
 pub const REQUEST_BYTES: usize = 100 * MIB;
+/// What a batch may decompress to by default.
+pub const DECOMPRESSED_BYTES: usize = 64 * MIB;
 
-/// Alternates between the transports.
+/// Alternates between the transports, and has the patience to wait behind all the others.
 pub fn connect(larch: &Larch, n: usize) -> Connection {
-    larch.connect_over(Transport::BOTH[n % 2])
+    let connection = larch.connect_over(Transport::BOTH[n % 2]);
+    connection.socket().set_read_timeout(Some(4 * PATIENCE)).unwrap();
+    connection.socket().set_write_timeout(Some(4 * PATIENCE)).unwrap();
+    connection
 }
 
 /// Sends the length and head of a frame, and then `body_bytes` zeros.
@@ -26,7 +31,7 @@ pub fn begin_frame(connection: &mut Connection, api: Api, length: usize, body_by
     connection.flush().unwrap();
 }
 
-/// A batch that decompresses to just over [`REQUEST_BYTES`].
+/// A batch that decompresses to just over [`DECOMPRESSED_BYTES`].
 pub fn bomb(codec: Codec) -> Bytes {
     const SNAPPY_HEAD_BYTES: usize = 16;
     let packed = |bytes| {
@@ -34,7 +39,7 @@ pub fn bomb(codec: Codec) -> Bytes {
         codec.compress(&vec![0; bytes], None, &mut packed);
         packed
     };
-    let times = REQUEST_BYTES / MIB + 1;
+    let times = DECOMPRESSED_BYTES / MIB + 1;
     let body = match codec {
         Codec::None => unreachable!("it does not expand"),
         Codec::Gzip => packed(MIB).repeat(times),

@@ -18,7 +18,7 @@ use larch_tests::raw::{
 use larch_tests::{Broker, Larch, Transport, wait_until};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::careless::{MIB, REQUEST_BYTES, begin_frame, bomb, connect};
+use super::careless::{DECOMPRESSED_BYTES, MIB, REQUEST_BYTES, begin_frame, bomb, connect};
 
 /// Twice the default of `limits.buffer_memory`.
 const CAP_BYTES: usize = 512 * MIB;
@@ -47,6 +47,7 @@ fn a_broker_under_a_memory_cap_serves_a_good_client_among_careless_ones() {
         .wrapper(["prlimit", &format!("--data={CAP_BYTES}")])
         .env("TOKIO_WORKER_THREADS", "2")
         .toml(r#"storage.durability = "page-cache""#)
+        .toml(r#"limits.handshake_timeout = "10m""#)
         .start();
     let (larch, rounds) = (&broker, &AtomicUsize::new(0));
     fill_topics(larch);
@@ -64,7 +65,6 @@ fn a_broker_under_a_memory_cap_serves_a_good_client_among_careless_ones() {
 
         let slow = begin_slow_frames(larch);
         scope.spawn(move || trickle(slow, as_long));
-        assert!(buffer_bytes(larch) > 2 * (REQUEST_BYTES - MIB));
         good_client_goes_on();
 
         let stalled = thread::scope(|scope| {
@@ -99,7 +99,7 @@ fn fill_topics(larch: &Larch) {
     let mut client = larch.connect();
     client.create_topic("good", 1, &[("larch.durability", "fsync")]);
     client.create_topic("bombs", 1, &[("max.message.bytes", "8000000")]);
-    let large = batch_of(&[Record::new(vec![0; 80 * MIB])], Codec::Zstd, None);
+    let large = batch_of(&[Record::new(vec![0; DECOMPRESSED_BYTES - MIB])], Codec::Zstd, None);
     client.produce("bombs", 0, large).unwrap();
 
     client.create_topic("full", PARTITIONS, &[]);
@@ -157,13 +157,15 @@ fn begin_slow_frames(larch: &Larch) -> Vec<Connection> {
         (Api::Metadata, 8 * MIB, 0),
         (Api::Fetch, 20_000, 0),
     ];
-    let frames = nearly_whole.into_iter().chain(begun.repeat(20)).enumerate();
     let begin = |(n, (api, length, body_bytes))| {
         let mut connection = connect(larch, n);
         begin_frame(&mut connection, api, length, body_bytes);
         connection
     };
-    frames.map(begin).collect()
+    let mut slow: Vec<_> = nearly_whole.into_iter().enumerate().map(begin).collect();
+    assert!(buffer_bytes(larch) > 2 * REQUEST_BYTES);
+    slow.extend(begun.repeat(20).into_iter().enumerate().map(begin));
+    slow
 }
 
 /// Sends a byte a second on each connection that the broker has not closed.
@@ -201,7 +203,7 @@ fn fetch_from(offsets: &[i64], max_bytes: usize) -> FetchRequest {
 
 /// Its replies have room for a sixth of the partitions, and it always lists them in one order.
 fn consume_every_partition(larch: &Larch) {
-    let (mut connection, mut offsets) = (larch.connect(), [0; PARTITIONS as usize]);
+    let (mut connection, mut offsets) = (connect(larch, 0), [0; PARTITIONS as usize]);
     for _ in 0..7 {
         let reply = connection.call(&fetch_from(&offsets, 2 * MIB), 12);
         for partition in &reply.responses[0].partitions {
