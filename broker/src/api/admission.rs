@@ -70,7 +70,7 @@ pub(super) async fn admit(
     if version < 7 && codec == Ok(Codec::Zstd) {
         return Err(ErrorCode::UNSUPPORTED_COMPRESSION_TYPE.into());
     }
-    let rules = replica.settings().batch_rules(broker.config.limits.request_bytes());
+    let rules = replica.settings().batch_rules(broker.config.limits.decompressed_bytes());
     let mut batch = match codec == Ok(Codec::None) && rules.codec.is_none() {
         true => batch::admit(records, &rules, now_ms())?,
         false => admit_compressed(records, rules).await?,
