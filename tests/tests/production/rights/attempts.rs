@@ -8,9 +8,9 @@ use larch_protocol::admin::{Command, LarchAdminRequest};
 use larch_protocol::versions::Api;
 use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, frame, message};
+use larch_tests::Broker;
 use larch_tests::raw::request::{self, LATEST};
 use larch_tests::raw::{self, Connection, batch};
-use larch_tests::{Broker, Larch};
 
 use super::members::{Classic, Consumer, Group};
 use super::security_requests::*;
@@ -48,7 +48,7 @@ impl Cast {
 /// quota.
 pub struct Scene<'a> {
     pub group: Group<'a>,
-    larch: &'a Larch,
+    log_dir: StrBytes,
     classic: Option<Classic>,
     consumer: Option<Consumer>,
     /// What nobody without rights may learn, by kind.
@@ -56,11 +56,11 @@ pub struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
-    pub fn new(larch: &'a Larch, name: &'a str, cast: Cast) -> Scene<'a> {
-        let mut root = larch.connect();
+    pub fn new(broker: &'a dyn Broker, name: &'a str, cast: Cast) -> Scene<'a> {
+        let mut root = broker.connect();
         root.create_topic(name, 1, &[("retention.ms", RETENTION)]);
         root.produce(name, 0, batch([RECORD])).unwrap();
-        let group = Group { broker: larch, name }.served();
+        let group = Group { broker, name }.served();
         let mut commit = group.commit_request(0, 1);
         commit.topics[0].partitions[0].committed_metadata = Some(NOTE.into());
         let codes = [
@@ -75,6 +75,8 @@ impl<'a> Scene<'a> {
         consumer.iter_mut().for_each(|member| member.wait_owning(1));
 
         let member = classic.as_ref().map_or(MEMBER.into(), Classic::id);
+        let dirs = root.call(&DescribeLogDirsRequest::default(), 4).results;
+        let log_dir = dirs[0].log_dir.clone();
         let secrets = vec![
             ("name", name.into()),
             ("topic id", describe(&mut root, name).topic_id.to_bytes().into()),
@@ -84,9 +86,9 @@ impl<'a> Scene<'a> {
             ("member", member.as_str().into()),
             ("user", USER.into()),
             ("quota", CLIENT.into()),
-            ("directory", larch.log_dirs()[0].to_str().unwrap().into()),
+            ("directory", log_dir.as_str().into()),
         ];
-        Scene { group, larch, classic, consumer, secrets }
+        Scene { group, log_dir, classic, consumer, secrets }
     }
 }
 
@@ -129,7 +131,14 @@ impl<'a> Visitor<'a> {
         let classic = || scene.classic.as_ref().unwrap();
         // No wildcard: a new request does not compile until it is tried here.
         let code = match api {
-            Api::ApiVersions => self.call(ApiVersionsRequest::default()).error_code,
+            Api::ApiVersions => {
+                let software = || if version >= 3 { "tests" } else { "" }.into();
+                let request = message!(ApiVersionsRequest {
+                    client_software_name: software(),
+                    client_software_version: software()
+                });
+                self.call(request).error_code
+            }
             Api::SaslHandshake => {
                 let code = self.call(SaslHandshakeRequest::default()).error_code;
                 unless(ErrorCode::ILLEGAL_SASL_STATE, code)
@@ -195,7 +204,9 @@ impl<'a> Visitor<'a> {
             Api::JoinGroup => self.call(classic().join.clone()).error_code,
             Api::SyncGroup => {
                 let mut request = classic().sync_request(&[]);
-                (request.protocol_type, request.protocol_name) = (None, None);
+                if version < 5 {
+                    (request.protocol_type, request.protocol_name) = (None, None);
+                }
                 self.call(request).error_code
             }
             Api::Heartbeat => self.call(classic().heartbeat_request()).error_code,
@@ -250,7 +261,7 @@ impl<'a> Visitor<'a> {
                 use alter_replica_log_dirs_request::*;
                 let topics =
                     vec![message!(AlterReplicaLogDirTopic { name: id, partitions: vec![0] })];
-                let path = scene.larch.log_dirs()[0].to_str().unwrap().into();
+                let path = scene.log_dir.clone();
                 let dirs = vec![message!(AlterReplicaLogDir { path, topics })];
                 let reply = self.call(message!(AlterReplicaLogDirsRequest { dirs }));
                 reply.results[0].partitions[0].error_code
