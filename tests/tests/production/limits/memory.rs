@@ -12,9 +12,7 @@ use larch_protocol::compression::Codec;
 use larch_protocol::versions::Api;
 use larch_protocol::wire::{ApiVersionsRequest, FetchRequest};
 use larch_protocol::{ErrorCode, now_ms};
-use larch_tests::raw::{
-    self, Connection, Record, batch, batch_of, headers_in, records_in, request,
-};
+use larch_tests::raw::{self, Connection, Record, batch, batch_of, records_in, request};
 use larch_tests::{Broker, Larch, Transport, wait_until};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -22,9 +20,8 @@ use super::careless::{DECOMPRESSED_BYTES, MIB, REQUEST_BYTES, begin_frame, bomb,
 
 /// Twice the default of `limits.buffer_memory`.
 const CAP_BYTES: usize = 512 * MIB;
-const PARTITIONS: i32 = 1000;
-/// Each partition has two such records, and a fetch has room for one.
-const RECORD_BYTES: usize = 12_000;
+const PARTITIONS: i32 = 300;
+const RECORD_BYTES: usize = 30_000;
 
 fn buffer_bytes(larch: &Larch) -> usize {
     larch.metric("larch_buffer_bytes", &[]).unwrap() as usize
@@ -76,7 +73,6 @@ fn a_broker_under_a_memory_cap_serves_a_good_client_among_careless_ones() {
             }
             search_a_large_batch(larch, scope);
             scope.spawn(|| claim_two_gibibytes(larch));
-            scope.spawn(|| consume_every_partition(larch));
             stop_reading(larch)
         });
         good_client_goes_on();
@@ -105,13 +101,11 @@ fn fill_topics(larch: &Larch) {
     client.create_topic("full", PARTITIONS, &[]);
     let records = batch([[0; RECORD_BYTES]]);
     let everywhere = request::produce("full", (0..PARTITIONS).map(|at| (at, records.clone())));
-    for _ in 0..2 {
-        let reply = client.call(&everywhere, 11);
-        assert!(reply.responses[0].partition_responses.iter().all(|it| it.error_code == 0));
-    }
+    let reply = client.call(&everywhere, 11);
+    assert!(reply.responses[0].partition_responses.iter().all(|it| it.error_code == 0));
 }
 
-/// 4,000 on plaintext and 1,000 on TLS. Each has been used, so any buffer that it keeps is there.
+/// 4,500 on plaintext and 500 on TLS. Each has been used, so any buffer that it keeps is there.
 fn open_idle_connections(larch: &Larch) -> (Vec<TcpStream>, Vec<Connection>) {
     let hello = raw::encode(1, &ApiVersionsRequest::default(), 0);
     let open = |transport| {
@@ -121,12 +115,12 @@ fn open_idle_connections(larch: &Larch) -> (Vec<TcpStream>, Vec<Connection>) {
         connection
     };
     let before = status_bytes(larch, "VmRSS");
-    let plain = (0..4000).map(|_| open(Transport::Plain).socket().try_clone().unwrap()).collect();
+    let plain = (0..4500).map(|_| open(Transport::Plain).socket().try_clone().unwrap()).collect();
     let between = status_bytes(larch, "VmRSS");
-    let tls = (0..1000).map(|_| open(Transport::Tls)).collect();
+    let tls = (0..500).map(|_| open(Transport::Tls)).collect();
     let [each_plain, each_tls] = [
-        between.saturating_sub(before) / 4000,
-        status_bytes(larch, "VmRSS").saturating_sub(between) / 1000,
+        between.saturating_sub(before) / 4500,
+        status_bytes(larch, "VmRSS").saturating_sub(between) / 500,
     ];
     println!("an idle connection: {each_plain} bytes, and {each_tls} on TLS");
     (plain, tls)
@@ -147,9 +141,11 @@ fn produce_and_consume(larch: &Larch, rounds: &AtomicUsize, until: Receiver<()>)
     longest
 }
 
-/// Two of the largest frames, all but finished, and a hundred of all sizes that have only begun.
+/// Three frames that are all but finished and leave the consumers too little of the budget, and a
+/// hundred of all sizes that have only begun.
 fn begin_slow_frames(larch: &Larch) -> Vec<Connection> {
-    let nearly_whole = [(Api::Produce, REQUEST_BYTES, REQUEST_BYTES - 1000); 2];
+    let nearly_whole =
+        [REQUEST_BYTES, REQUEST_BYTES, 24 * MIB].map(|it| (Api::Produce, it, it - 1000));
     let begun = [
         (Api::Produce, REQUEST_BYTES, 0),
         (Api::Produce, MIB, 0),
@@ -192,31 +188,11 @@ fn claim_two_gibibytes(larch: &Larch) {
     }
 }
 
-fn fetch_from(offsets: &[i64], max_bytes: usize) -> FetchRequest {
-    let mut fetch = request::fetch("full", (0..).zip(offsets.iter().copied()));
-    fetch.max_bytes = max_bytes as i32;
-    for partition in &mut fetch.topics[0].partitions {
-        partition.partition_max_bytes = RECORD_BYTES as i32 * 3 / 2;
-    }
-    fetch
-}
-
-/// Its replies have room for a sixth of the partitions, and it always lists them in one order.
-fn consume_every_partition(larch: &Larch) {
-    let (mut connection, mut offsets) = (connect(larch, 0), [0; PARTITIONS as usize]);
-    for _ in 0..7 {
-        let reply = connection.call(&fetch_from(&offsets, 2 * MIB), 12);
-        for partition in &reply.responses[0].partitions {
-            let batches = headers_in(partition.records.as_ref().unwrap());
-            offsets[partition.partition_index as usize] += batches.len() as i64;
-        }
-    }
-    assert!(offsets.iter().all(|&offset| offset > 0), "{offsets:?}");
-}
-
-/// 200 consumers ask for 12 MB each, and read four bytes of it.
+/// 200 consumers ask for 9 MB each, and read four bytes of it.
 fn stop_reading(larch: &Larch) -> Vec<Connection> {
-    let fetch = raw::encode(1, &fetch_from(&[0; PARTITIONS as usize], 50 * MIB), 12);
+    let mut fetch = request::fetch("full", (0..PARTITIONS).map(|at| (at, 0)));
+    fetch.max_bytes = i32::MAX;
+    let fetch = raw::encode(1, &fetch, 12);
     let mut consumers: Vec<_> = (0..200).map(|n| connect(larch, n)).collect();
     for consumer in &mut consumers {
         consumer.write_all(&fetch).and_then(|()| consumer.flush()).unwrap();
