@@ -68,7 +68,7 @@ impl RegisterBroker {
         let unlisted = known.iter().filter(|dir| self.dirs.iter().all(|it| it.id != dir.id));
         dirs.extend(unlisted.map(|dir| retired(dir, "the broker no longer finds it")));
 
-        image.cluster.last_broker_epoch.0 += 1;
+        image.cluster.last_broker_epoch.0 = image.cluster.last_broker_epoch.0.saturating_add(1);
         let epoch = image.cluster.last_broker_epoch;
         let RegisterBroker { rack, listeners, peer_address, formats, .. } = self.clone();
         let (throttle, draining) =

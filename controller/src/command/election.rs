@@ -118,7 +118,7 @@ impl Image {
             }
         }
         let raise = partition.leader != before.leader || epoch == Epoch::Raise;
-        partition.leader_epoch.0 += u32::from(raise);
+        partition.leader_epoch.0 = partition.leader_epoch.0.saturating_add(u32::from(raise));
         let Partition { replicas, isr, eligible, .. } = &mut partition;
         for replica in replicas {
             replica.doubted &= isr.contains(&replica.node) || eligible.contains(&replica.node);

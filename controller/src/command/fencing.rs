@@ -39,15 +39,19 @@ pub(crate) struct RecoverQuorum {
 impl RecoverQuorum {
     pub(super) fn apply(&self, image: &mut Image) -> Result<(), Rejection> {
         let before = image.clone();
-        image.cluster.last_broker_epoch.0 += u64::from(BROKER_EPOCHS_SKIPPED);
-        image.cluster.next_producer_id.0 += PRODUCER_IDS_SKIPPED;
+        image.cluster.last_broker_epoch.0 =
+            image.cluster.last_broker_epoch.0.saturating_add(u64::from(BROKER_EPOCHS_SKIPPED));
+        image.cluster.next_producer_id.0 =
+            image.cluster.next_producer_id.0.saturating_add(PRODUCER_IDS_SKIPPED);
         for broker in before.brokers().filter(|broker| broker.id != self.survivor) {
             image.put_broker(Broker { fenced: true, ..Broker::clone(broker) });
         }
         for (id, partition) in before.topics().flat_map(|topic| topic.partitions_with_ids()) {
             let mut partition = partition.clone();
-            partition.leader_epoch.0 += PARTITION_EPOCHS_SKIPPED;
-            partition.partition_epoch += PARTITION_EPOCHS_SKIPPED;
+            partition.leader_epoch.0 =
+                partition.leader_epoch.0.saturating_add(PARTITION_EPOCHS_SKIPPED);
+            partition.partition_epoch =
+                partition.partition_epoch.saturating_add(PARTITION_EPOCHS_SKIPPED);
             image.settle(id, partition, Epoch::Keep);
         }
         Ok(())

@@ -42,7 +42,8 @@ impl Election {
     fn hold(self, image: &Image, partition: &mut Partition) -> Result<Epoch, Rejection> {
         match self {
             Election::Preferred => {
-                let node = partition.replicas[0].node;
+                let none = || rejection!(PREFERRED_LEADER_NOT_AVAILABLE, "it has no replica");
+                let node = partition.nodes().next().ok_or_else(none)?;
                 let leads = partition.leader == Some(node);
                 require!(!leads, ELECTION_NOT_NEEDED, "its preferred leader, {node}, leads it");
                 if let Some(why) = image.why_it_cannot_lead(partition, node) {

@@ -189,7 +189,7 @@ macro_rules! commands {
                         Outcome::Stale
                     }
                     Command::ChangeTopicsAt(_, changes) => {
-                        image.cluster.topics_revision += 1;
+                        image.cluster.topics_revision = image.cluster.topics_revision.saturating_add(1);
                         change_topics(&mut image, changes)?
                     }
                     $(Command::$name(command) => <$output>::wrap(command.apply(&mut image)?),)*

@@ -45,7 +45,7 @@ impl SetDraining {
         let broker = Broker { draining: self.draining, ..image.registered(self.node)?.clone() };
         image.put_broker(broker);
         // A topic that was placed before this must be placed again.
-        image.cluster.topics_revision += 1;
+        image.cluster.topics_revision = image.cluster.topics_revision.saturating_add(1);
         Ok(())
     }
 }
@@ -62,7 +62,7 @@ impl UnregisterBroker {
         let node = self.node;
         image.require_no_replica_on(node)?;
         image.remove_broker(node);
-        image.cluster.topics_revision += 1;
+        image.cluster.topics_revision = image.cluster.topics_revision.saturating_add(1);
         for id in image.deleted.clone().keys() {
             image.stop_awaiting(*id, node);
         }

@@ -94,7 +94,7 @@ impl Update {
                     INVALID_UPDATE_VERSION,
                     "the partition is in epoch {current}, not {seen}"
                 );
-                partition.partition_epoch += 1;
+                partition.partition_epoch = partition.partition_epoch.saturating_add(1);
                 partition.shrink_isr(|member| member != node && lagging.contains(&member));
                 for follower in caught_up.iter().filter(|it| it.broker(image).is_ok()) {
                     if partition.replica(follower.node).is_some_and(|it| !image.is_offline(it)) {

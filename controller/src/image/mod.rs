@@ -168,7 +168,7 @@ impl Image {
         if self.partition(id).is_some_and(|old| *old != partition)
             && let Some(topic) = self.topics.get_mut(&id.topic)
         {
-            partition.partition_epoch += 1;
+            partition.partition_epoch = partition.partition_epoch.saturating_add(1);
             Arc::make_mut(topic).partitions[id.index.0 as usize] = partition;
         }
     }

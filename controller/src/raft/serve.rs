@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 
+use larch_storage::files::COUNTER_MAX;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
 };
@@ -13,9 +14,6 @@ use super::convert::raft_entry;
 use super::machine::raft_snapshot;
 use crate::peer::message::{RaftRequest, Reply};
 use crate::store::format::{EntryId, Vote};
-
-/// No real term or index comes near this, and counting on from it cannot overflow.
-const COUNTER_MAX: u64 = 1 << 62;
 
 impl Quorum {
     /// Fails if the request is malformed.

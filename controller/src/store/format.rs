@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use larch_protocol::{ClusterId, DirId, NodeId};
-use larch_storage::files::{Flaw, Format, decode};
+use larch_storage::files::{COUNTER_MAX, Flaw, Format, decode};
 use serde::{Deserialize, Serialize};
 
 use crate::{Command, Image};
@@ -166,6 +166,10 @@ impl Position {
 impl Format for Position {
     const KIND: [u8; 4] = *b"RMRK";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        self.generation < COUNTER_MAX
+    }
 }
 
 /// The start of a log file.
@@ -178,6 +182,10 @@ pub(crate) struct Checkpoint {
 impl Format for Checkpoint {
     const KIND: [u8; 4] = *b"RLOG";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        self.generation < COUNTER_MAX
+    }
 }
 
 /// The changes that one sync made durable.

@@ -36,6 +36,10 @@ impl MarkFile {
 impl Format for MarkFile {
     const KIND: [u8; 4] = *b"MARK";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        self.marks.values().all(|noted| noted.mark.is_sound())
+    }
 }
 
 // A list of pairs, since JSON has no such keys.

@@ -19,6 +19,8 @@ const MAGIC: &[u8; 4] = b"LRCH";
 const HEADER_BYTES: usize = 22;
 /// No small file is longer; whatever follows in a longer one is not read.
 const FILE_BYTES_MAX: u64 = 1 << 30;
+/// No real counter comes near this, and counting on from it cannot overflow.
+pub const COUNTER_MAX: u64 = 1 << 62;
 
 /// A value that is stored in an envelope. Postcard knows fields by position, so any change to
 /// them needs a new `VERSION` and a reader for the old one.
@@ -27,6 +29,11 @@ pub trait Format: Serialize + DeserializeOwned {
     const KIND: [u8; 4];
     /// The version that this release writes.
     const VERSION: u16;
+
+    /// Whether Larch could have written this value. A checksum does not tell that.
+    fn is_sound(&self) -> bool {
+        true
+    }
 }
 
 /// Why a file's contents cannot be used.
@@ -43,6 +50,8 @@ pub enum Flaw {
     Checksum,
     #[error("it is another kind of file")]
     Alien,
+    #[error("it holds impossible values")]
+    Unsound,
     #[error("it is out of date")]
     Stale,
     #[error("it has the newer format version {0}")]
@@ -87,7 +96,8 @@ pub fn decode<T: Format>(bytes: &[u8]) -> Result<(T, &[u8]), Flaw> {
     if body_crc != crc32c::crc32c(body) {
         return Err(Flaw::Checksum);
     }
-    Ok((postcard::from_bytes(body).map_err(|_| Flaw::Alien)?, rest))
+    let value: T = postcard::from_bytes(body).map_err(|_| Flaw::Alien)?;
+    if value.is_sound() { Ok((value, rest)) } else { Err(Flaw::Unsound) }
 }
 
 /// The kind that `bytes` claim to be, if they start as one of our files does.

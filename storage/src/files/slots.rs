@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::envelope::load_as;
-use super::{Flaw, Format, encode, sync_folder, write_all_at};
+use super::{COUNTER_MAX, Flaw, Format, encode, sync_folder, write_all_at};
 use crate::disk::{Disk, Open};
 use crate::{IoError, Op, StorageError};
 
@@ -26,6 +26,10 @@ pub struct Slot<T> {
 impl<T: Format> Format for Slot<T> {
     const KIND: [u8; 4] = T::KIND;
     const VERSION: u16 = T::VERSION;
+
+    fn is_sound(&self) -> bool {
+        self.sequence < COUNTER_MAX && self.value.is_sound()
+    }
 }
 
 /// The state of a pair of slots. It keeps no folder: the caller names it each time.

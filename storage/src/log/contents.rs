@@ -124,7 +124,10 @@ pub(crate) fn read_index(
         {
             return Err(Flaw::Stale);
         }
-        Ok((segment_bytes == extent.bytes).then_some(index))
+        match (segment_bytes == extent.bytes).then_some(index) {
+            Some(index) if !index.from(extent.end).is_empty() => Err(Flaw::Unsound),
+            index => Ok(index),
+        }
     }))
 }
 

@@ -107,4 +107,12 @@ impl IndexFile {
 impl Format for IndexFile {
     const KIND: [u8; 4] = *b"INDX";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        let spans = || self.index.spans.iter();
+        let positions = spans().flat_map(|span| [span.bytes().start, span.bytes().end]);
+        let offsets = spans().flat_map(|span| [span.base, span.end()]);
+        positions.chain([self.segment_bytes]).is_sorted()
+            && [self.base].into_iter().chain(offsets).is_sorted()
+    }
 }

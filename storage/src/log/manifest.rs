@@ -6,7 +6,10 @@ use larch_protocol::{LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::History;
-use crate::files::Format;
+use crate::files::{COUNTER_MAX, Format};
+
+/// A pebibyte, which no replica comes near.
+const LOG_BYTES_MAX: u64 = 1 << 50;
 
 /// Rises when a log is truncated or moved. Whatever speaks of an older one counts for nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,6 +40,12 @@ pub struct Mark {
     pub offset: Offset,
     /// No batch before the mark has a higher leader epoch.
     pub epoch: Option<LeaderEpoch>,
+}
+
+impl Mark {
+    pub(crate) fn is_sound(&self) -> bool {
+        self.position < LOG_BYTES_MAX
+    }
 }
 
 /// Why a range of a segment cannot be served.
@@ -176,6 +185,15 @@ impl Manifest {
 impl Format for Manifest {
     const KIND: [u8; 4] = *b"MANI";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        let offsets = self.extents().flat_map(|extent| [extent.base, extent.end]);
+        let bytes = self.extents().map(|extent| extent.bytes).fold(0, u64::saturating_add);
+        offsets.is_sorted()
+            && self.start <= self.open.end
+            && self.generation.0 < COUNTER_MAX
+            && bytes < LOG_BYTES_MAX
+    }
 }
 
 /// State that follows from the batches before `end`, saved so that they need not be read again.

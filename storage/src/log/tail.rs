@@ -145,7 +145,8 @@ impl<'a> Tail<'a> {
                 .then(|| whole(next)),
             None => None,
         };
-        if durable != contents.cursor() {
+        // A mark or a file's name that contradicts the manifest takes no offset back.
+        if durable != contents.cursor() && durable.offset >= contents.extent.end {
             self.walk(contents, Open::Read, Ground::Durable { end: durable, epoch: mark.epoch })?;
         }
         if size <= durable.position && followed.is_none() {
@@ -156,7 +157,7 @@ impl<'a> Tail<'a> {
             let file = self.location.disk.open(&path, Open::Write).map_err(Op::Open.on(&path))?;
             file.sync().map_err(Op::Sync.on(&path))?;
         }
-        let ground = match followed {
+        let ground = match followed.filter(|end| end.offset >= contents.extent.end) {
             Some(end) => Ground::Durable { end, epoch: None },
             None if self.hints.marks_lost => Ground::Unknown,
             None => Ground::Unsynced,
