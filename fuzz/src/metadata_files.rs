@@ -1,0 +1,33 @@
+//! A metadata directory with one file replaced: dumped, recovered and replayed. Or, after a byte
+//! that chooses no file, the records of groups.
+
+use std::sync::{Arc, LazyLock};
+
+use larch_controller::fuzzing;
+use larch_storage::disk::sim::SimDisk;
+
+use crate::directory::Directory;
+use crate::{block_on, groups, tagged};
+
+const ROOT: &str = "/meta";
+const GROUPS: u8 = 0xff;
+
+static SOUND: LazyLock<Directory> = LazyLock::new(|| {
+    let disk = SimDisk::new(0);
+    fuzzing::write_directory(&disk, ROOT.as_ref());
+    Directory::copied_from(&disk, ROOT.as_ref())
+});
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let records = groups::seeds().into_iter().map(|seed| tagged(&[GROUPS], seed));
+    SOUND.seeds().into_iter().chain(records).collect()
+}
+
+pub fn run(input: &[u8]) -> Option<()> {
+    if let [GROUPS, records @ ..] = input {
+        return groups::run(records);
+    }
+    let (disk, bytes) = SOUND.changed_by(input)?;
+    larch_controller::dump(&bytes);
+    block_on(fuzzing::replay_directory(Arc::new(disk), ROOT.as_ref()))
+}

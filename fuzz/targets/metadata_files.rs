@@ -1,0 +1,7 @@
+#![no_main]
+
+use larch_fuzz::METADATA_FILES as TARGET;
+
+libfuzzer_sys::fuzz_target!(init: TARGET.sow(), |input: &[u8]| {
+    (TARGET.run)(input);
+});
