@@ -49,13 +49,6 @@ pub fn client_id(frame: &[u8]) -> &str {
     read().unwrap_or_default()
 }
 
-/// How much of a frame [`client_id`] needs, as far as its `start` can tell.
-pub fn client_id_end(start: &[u8]) -> usize {
-    let length = start.get(RequestHead::BYTES..).and_then(<[u8]>::first_chunk);
-    let length = length.map_or(0, |length| i16::from_be_bytes(*length).max(0) as usize);
-    RequestHead::BYTES + size_of::<i16>() + length
-}
-
 /// Decodes a request from a frame without its length. Strings and records in the result keep
 /// the frame alive, so copy what you keep.
 pub fn decode_request<R: KafkaRequest>(frame: Bytes, version: i16) -> Result<R, DecodeError> {

@@ -40,6 +40,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use cluster::versions_reply;
+pub use produce::entry_bytes;
 pub use rights::may_describe_cluster;
 
 use crate::broker::Broker;
@@ -87,6 +88,29 @@ pub enum Reply {
     Close(String),
     Frame(Bytes),
     Parts(Vec<Part<Records>>),
+}
+
+impl Reply {
+    /// What it holds until it has been sent.
+    pub fn memory_bytes(&self) -> usize {
+        let of_part = |part: &Part<Records>| match part {
+            Part::Memory(bytes) => size_of_val(part) + bytes.len(),
+            Part::File(_) => size_of_val(part),
+        };
+        match self {
+            Reply::Nothing | Reply::Close(_) => 0,
+            Reply::Frame(frame) => frame.len(),
+            Reply::Parts(parts) => parts.iter().map(of_part).sum(),
+        }
+    }
+}
+
+/// Whether a small request can have a large reply, which another task has a hand in.
+pub fn lists_much(api: Api) -> bool {
+    use Api::*;
+    matches!(api, DescribeGroups | ConsumerGroupDescribe | ListGroups | OffsetFetch)
+        || matches!(api, DescribeAcls | DescribeClientQuotas | DescribeUserScramCredentials)
+        || matches!(api, DescribeLogDirs | ListPartitionReassignments)
 }
 
 /// Records in a reply, still in their file.

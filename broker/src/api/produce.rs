@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use larch_controller::AllocateProducerIds;
 use larch_protocol::frame::RequestHead;
+use larch_protocol::versions::Api;
 use larch_protocol::wire::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
@@ -30,25 +31,27 @@ const ACKS_ALL: i16 = -1;
 const TIMEOUT_MIN: Duration = Duration::from_secs(1);
 const PRODUCER_ID_BLOCK: u32 = 1000;
 
+/// What the entries of a Produce cost besides its frame; nothing for any other request. An error
+/// says why the connection must close.
+pub fn entry_bytes(frame: &Frame) -> Result<usize, String> {
+    if frame.api != Api::Produce || !frame.api.serves(frame.head.version) {
+        return Ok(0);
+    }
+    match frame::count_produce_entries(frame.bytes.clone(), frame.head.version) {
+        Ok(entries @ ..=ENTRIES_MAX) => Ok(entries * ENTRY_BYTES),
+        Ok(_) => Err(format!("a Produce names more than {ENTRIES_MAX} partitions")),
+        Err(cause) => Err(malformed(frame, cause)),
+    }
+}
+
 /// Checks and queues every batch before it returns, so that batches reach each log in the order
 /// they were sent. An error says why the connection must close.
 pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     let (broker, head, version) = (&client.broker, frame.head, frame.head.version);
     let throttle_time_ms = frame.meter.charge(frame.bytes.len());
-    let count = || frame::count_produce_entries(frame.bytes.clone(), version);
-    // No entry takes under three bytes, so a small frame needs no counting.
-    if frame.bytes.len() > 3 * ENTRIES_MAX
-        && count().map_err(|cause| malformed(&frame, cause))? > ENTRIES_MAX
-    {
-        return Err(format!("a Produce names more than {ENTRIES_MAX} partitions"));
-    }
     let request = decode::<ProduceRequest>(frame)?;
-    let (acks, entries) = request.outline();
-    let owed = broker.budget.owe(entries * ENTRY_BYTES);
-    let finish = move |response: ProduceResponse| {
-        let _owed = owed;
-        reply(head, acks, throttle_time_ms, response)
-    };
+    let acks = request.acks();
+    let finish = move |response: ProduceResponse| reply(head, acks, throttle_time_ms, response);
     let (request, amendment) = match request.check(client) {
         Ok(allowed) => allowed,
         Err(refusal) => return Ok(Box::pin(async move { finish(refusal) })),

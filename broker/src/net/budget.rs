@@ -1,7 +1,8 @@
 //! The one budget that request and reply bytes come out of.
 //!
 //! Invariant: waiters cannot block each other. Of its sixteenths, one is kept for small requests,
-//! frames that are paid for in part hold at most three, and no frame costs more than the rest.
+//! frames that are paid for in part and fetch sessions hold at most three, and no frame costs more
+//! than the rest. Only [`Budget::take_more`] waits with more in hand, and it gives up.
 
 use std::io;
 use std::pin::pin;
@@ -10,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 /// How long a client may hold memory to no purpose while others wait for it.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5);
@@ -19,7 +20,9 @@ const UNREAD_LIMIT: Duration = Duration::from_secs(600);
 /// A frame up to this cost is paid for at once while memory is plentiful, which saves copying it.
 const AT_ONCE_BYTES: usize = 2 << 20;
 /// A request up to this cost may use the last sixteenth, so that heartbeats pass in a shortage.
-const SMALL_BYTES: usize = 64 << 10;
+pub const SMALL_BYTES: usize = 64 << 10;
+/// How many replies of unknown size may be in the making, and so not yet owed.
+const BUILDERS: usize = 4;
 
 #[derive(Debug)]
 pub struct Budget {
@@ -29,6 +32,7 @@ pub struct Budget {
     partial_bytes: AtomicUsize,
     waiters: AtomicUsize,
     freed: Notify,
+    builders: Semaphore,
 }
 
 /// Bytes taken from a [`Budget`], until it is dropped.
@@ -52,7 +56,8 @@ pub struct Instalments {
 impl Budget {
     pub fn new(limit_bytes: usize) -> Arc<Budget> {
         let (used_bytes, partial_bytes, waiters) = Default::default();
-        Arc::new(Budget { limit_bytes, used_bytes, partial_bytes, waiters, freed: Notify::new() })
+        let (freed, builders) = (Notify::new(), Semaphore::new(BUILDERS));
+        Arc::new(Budget { limit_bytes, used_bytes, partial_bytes, waiters, freed, builders })
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -68,6 +73,31 @@ impl Budget {
     pub fn instalments(self: &Arc<Self>, bytes: usize) -> Instalments {
         let cost_bytes = bytes.min(self.sixteenths(12));
         Instalments { charge: self.owe(0), cost_bytes, partial_bytes: 0 }
+    }
+
+    /// Takes more for a request that holds its frame already. Such waiters could block each other,
+    /// so it gives up after a while.
+    pub async fn take_more(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        let bytes = bytes.min(self.sixteenths(12));
+        let room = self.wait_until(|| add_within(&self.used_bytes, bytes, self.sixteenths(15)));
+        tokio::time::timeout(3 * STALL_LIMIT, room).await.ok()?;
+        Some(Charge { budget: self.clone(), bytes })
+    }
+
+    /// Takes bytes that may be kept for as long as a connection lasts, if there is room for such.
+    pub fn lodge(self: &Arc<Self>, bytes: usize) -> Option<Instalments> {
+        let fits = add_within(&self.partial_bytes, bytes, self.sixteenths(2));
+        let mut lodged = self.instalments(bytes);
+        lodged.partial_bytes = fits.then_some(bytes)?;
+        add_within(&self.used_bytes, bytes, self.sixteenths(15)).then(|| {
+            lodged.charge.bytes = bytes;
+            lodged
+        })
+    }
+
+    /// Waits for the turn to build a reply that may be far larger than its request.
+    pub async fn turn_to_build(&self) -> SemaphorePermit<'_> {
+        self.builders.acquire().await.expect("it is never closed")
     }
 
     /// Waits until no more is owed than the budget holds.

@@ -2,6 +2,7 @@
 //!
 //! Invariant: requests take effect in the order they were sent. A Produce starts as soon as it is
 //! read, unless another kind is still ahead of it; every other request starts when its turn comes.
+//! Its body is read only once its quota and its place allow, so that it waits without holding memory.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -16,26 +17,32 @@ use tokio::io::AsyncRead;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore, mpsc};
 
 use super::Ending;
-use super::budget::{Charge, STALL_LIMIT};
-use super::frames::{Frame, Frames};
+use super::budget::{Charge, SMALL_BYTES, STALL_LIMIT};
+use super::frames::{Arriving, Frame, Frames};
 use super::transport::{SendError, Transport};
 use crate::api::{self, Answer, Client, Records, Reply};
 use crate::broker::Broker;
 use crate::login::Caller;
 use crate::quotas::{self, Account, Meter};
 
-/// How far one connection's requests may run ahead of their replies.
+/// How far one connection's requests may run ahead of their replies, in number and in cost.
 const AHEAD_REQUESTS: usize = 256;
 const AHEAD_BYTES: usize = 16 << 20;
 
 const HURRY_AFTER: Duration = Duration::from_secs(1);
+/// Requests that cost more than this together may not wait for long while memory is short.
+const WAITING_BYTES_MAX: usize = 256 << 10;
+/// A reply that is slow in coming, as from a stalled shard, lets others be built after this long.
+const BUILD_PATIENCE: Duration = Duration::from_secs(1);
 
 struct Pending<'a> {
+    api: Api,
     answer: Answer,
     /// Held by every request but Produce, which waits for them all to let go.
-    turn: Option<RwLockReadGuard<'a, ()>>,
+    _turn: Option<RwLockReadGuard<'a, ()>>,
     _ahead: OwnedSemaphorePermit,
-    _charge: Charge,
+    /// For the frame and for its entries, until the reply is built.
+    charges: Option<[Charge; 2]>,
 }
 
 /// Serves a connection until it ends, and says why it did.
@@ -46,13 +53,13 @@ pub async fn serve<T: Transport>(
     caller: Caller,
 ) -> Ending {
     let client = Arc::new(Client::new(broker.clone(), caller, T::TELLS_SIDES_APART));
-    let turns = RwLock::new(());
+    let (turns, ahead) = (RwLock::new(()), Arc::new(Semaphore::new(AHEAD_BYTES)));
     let (queue, queued) = mpsc::channel(AHEAD_REQUESTS);
     // When the client leaves, whatever it was waiting for is dropped with it.
     let Err(ending) = tokio::select! {
         biased;
-        ended = read(from, &client, &turns, queue) => ended,
-        ended = reply(to, &client, queued) => ended,
+        ended = read(from, &client, &turns, &ahead, queue) => ended,
+        ended = reply(to, &client, &ahead, queued) => ended,
     };
     ending
 }
@@ -61,36 +68,52 @@ async fn read<'a>(
     from: impl AsyncRead + Unpin,
     client: &Arc<Client>,
     turns: &'a RwLock<()>,
+    ahead: &Arc<Semaphore>,
     queue: mpsc::Sender<Pending<'a>>,
 ) -> Result<Infallible, Ending> {
     let broker = &client.broker;
     let mut frames = Frames::new(from, broker.budget.clone(), broker.config.limits.request_bytes());
-    let ahead = Arc::new(Semaphore::new(AHEAD_BYTES));
     let mut account = Account::default();
     loop {
         tokio::select! {
             biased;
             arrived = frames.arrival() => arrived?,
-            () = idleness(&ahead, broker.config.limits.idle_timeout.0) => return Err(Ending::Idle),
+            () = idleness(ahead, broker.config.limits.idle_timeout.0) => return Err(Ending::Idle),
         }
-        let (frame, _charge) = within_quota(&mut frames, client, turns, &mut account).await?;
-        let weight = frame.bytes.len().min(AHEAD_BYTES) as u32;
+        let (frame, meter) = within_quota(&mut frames, client, turns, &mut account).await?;
+        let (api, weight) = (frame.api, frame.cost_bytes().min(AHEAD_BYTES));
         let admitted = async {
-            let ahead = ahead.clone().acquire_many_owned(weight).await.expect("it is never closed");
-            let place = queue.reserve().await.expect("both halves end together");
-            let turn = match frame.api {
+            let _turn = match api {
                 Api::Produce => {
                     drop(turns.write().await);
                     None
                 }
                 _ => Some(turns.read().await),
             };
-            (ahead, place, turn)
+            let place = queue.reserve().await.expect("both halves end together");
+            (run_ahead(ahead, weight).await, place, _turn)
         };
-        let (_ahead, place, turn) = hurrying(client, admitted).await;
+        let (mut _ahead, place, _turn) = hurrying(client, admitted).await;
+        let (frame, charge) = frames.finish(frame, meter).await?;
+        let entry_bytes = api::entry_bytes(&frame).map_err(Ending::Refused)?;
+        _ahead.merge(run_ahead(ahead, entry_bytes.min(AHEAD_BYTES - weight)).await);
+        let charges = Some([charge, pay_for_entries(broker, &frame, entry_bytes).await?]);
         let answer = api::handle(client, frame).await.map_err(Ending::Refused)?;
-        place.send(Pending { answer, turn, _ahead, _charge });
+        place.send(Pending { api, answer, _turn, _ahead, charges });
     }
+}
+
+async fn run_ahead(ahead: &Arc<Semaphore>, bytes: usize) -> OwnedSemaphorePermit {
+    ahead.clone().acquire_many_owned(bytes as u32).await.expect("it is never closed")
+}
+
+/// A Produce waits for room only if its entries cost much beside its records.
+async fn pay_for_entries(broker: &Broker, frame: &Frame, bytes: usize) -> Result<Charge, Ending> {
+    if bytes <= SMALL_BYTES.max(frame.bytes.len() / 4) {
+        return Ok(broker.budget.owe(bytes));
+    }
+    let short = || Ending::Refused("its Produce names many partitions, and memory is short".into());
+    broker.budget.take_more(bytes).await.ok_or_else(short)
 }
 
 /// Resolves `timeout` after the last request has been answered.
@@ -100,14 +123,14 @@ async fn idleness(ahead: &Semaphore, timeout: Option<Duration>) {
     tokio::time::sleep(timeout).await;
 }
 
-/// Reads a request once the client's quotas allow it (KIP-219). Until then its bytes stay in the
+/// Begins a request, and waits until quotas allow it (KIP-219). Until then its bytes stay in the
 /// socket, which holds back a client that heeds no `throttle_time_ms`.
 async fn within_quota(
     frames: &mut Frames<impl AsyncRead + Unpin>,
     client: &Client,
     turns: &RwLock<()>,
     account: &mut Account,
-) -> Result<(Frame, Charge), Ending> {
+) -> Result<(Arriving, Meter), Ending> {
     let (broker, user) = (&*client.broker, client.caller.principal.name());
     let mut frame = frames.begin().await?;
     if account.has_fetched() && frame.api == Api::Fetch {
@@ -118,11 +141,11 @@ async fn within_quota(
     let meter = match quotas::kind_of(frame.api) {
         Some(kind) => {
             let client_id = frames.client_id(&mut frame).await?;
-            account.meter(broker, user, client_id, kind).await.map_err(Ending::Refused)?
+            account.meter(broker, user, &client_id, kind).await.map_err(Ending::Refused)?
         }
         None => Meter::default(),
     };
-    frames.finish(frame, meter).await
+    Ok((frame, meter))
 }
 
 /// Awaits a request's place in the queue. Meanwhile nobody would see the client leave, so a fetch
@@ -140,27 +163,21 @@ async fn hurrying<F: Future>(client: &Client, place: F) -> F::Output {
 async fn reply<T: Transport>(
     mut to: T,
     client: &Client,
+    ahead: &Semaphore,
     mut queued: mpsc::Receiver<Pending<'_>>,
 ) -> Result<Infallible, Ending> {
     loop {
         let pending = flushing(&mut to, queued.recv()).await?;
         let mut pending = pending.expect("both halves end together");
-        match flushing(&mut to, finish(client, &mut pending)).await? {
+        let (reply, _owed) = flushing(&mut to, finish(client, ahead, &mut pending)).await?;
+        match reply {
             Reply::Nothing => {}
             Reply::Close(why) => {
                 to.flush().await.map_err(Ending::Disconnected)?;
                 return Err(Ending::Refused(why));
             }
-            Reply::Frame(frame) => {
-                let _owed = client.broker.budget.owe(frame.len());
-                to.write(&frame).await.map_err(Ending::Disconnected)?;
-            }
+            Reply::Frame(frame) => to.write(&frame).await.map_err(Ending::Disconnected)?,
             Reply::Parts(parts) => {
-                let in_memory = |part: &Part<Records>| match part {
-                    Part::Memory(bytes) => size_of_val(part) + bytes.len(),
-                    Part::File(_) => size_of_val(part),
-                };
-                let _owed = client.broker.budget.owe(parts.iter().map(in_memory).sum());
                 for part in parts {
                     match part {
                         Part::Memory(bytes) => {
@@ -174,20 +191,48 @@ async fn reply<T: Transport>(
     }
 }
 
-/// Awaits a request's reply. One that may be large is not begun while the budget is overdrawn, and
-/// a fetch does not wait long for records while others wait for the memory that it holds.
-async fn finish(client: &Client, pending: &mut Pending<'_>) -> Reply {
-    if pending.turn.is_none() {
-        return (&mut pending.answer).await;
-    }
-    let budget = &client.broker.budget;
-    budget.solvent().await;
-    loop {
-        match tokio::time::timeout(STALL_LIMIT, &mut pending.answer).await {
-            Ok(reply) => return reply,
-            Err(_) if budget.is_short() => client.hurry.notify_waiters(),
-            Err(_) => {}
+/// Awaits a request's reply, which the budget then owes in place of the request. One that may be
+/// large is not begun while the budget is overdrawn.
+async fn finish(client: &Client, ahead: &Semaphore, pending: &mut Pending<'_>) -> (Reply, Charge) {
+    let (budget, answer) = (&client.broker.budget, &mut pending.answer);
+    let mut building = None;
+    let reply = if pending.api == Api::Produce {
+        answer.await
+    } else {
+        if api::lists_much(pending.api) {
+            building = Some(budget.turn_to_build().await);
         }
+        budget.solvent().await;
+        match tokio::time::timeout(BUILD_PATIENCE, &mut *answer).await {
+            Ok(reply) => reply,
+            Err(_) => {
+                building = None;
+                unless_hoarding(client, ahead, answer).await
+            }
+        }
+    };
+    pending.charges = None;
+    let owed = budget.owe(reply.memory_bytes());
+    drop(building);
+    (reply, owed)
+}
+
+/// Awaits a slow reply. While others wait for memory a fetch is answered, and a connection whose
+/// requests hold much and still go on waiting is given up.
+async fn unless_hoarding(client: &Client, ahead: &Semaphore, answer: &mut Answer) -> Reply {
+    let mut was_hurried = false;
+    loop {
+        if let Ok(reply) = tokio::time::timeout(STALL_LIMIT, &mut *answer).await {
+            return reply;
+        }
+        let is_short = client.broker.budget.is_short();
+        if is_short && was_hurried && AHEAD_BYTES - ahead.available_permits() > WAITING_BYTES_MAX {
+            return Reply::Close("its requests wait with much memory, which is short".into());
+        }
+        if is_short {
+            client.hurry.notify_waiters();
+        }
+        was_hurried = is_short;
     }
 }
 

@@ -25,7 +25,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
-pub use budget::Budget;
+pub use budget::{Budget, Instalments};
 pub use clients::{Addresses, Listener};
 pub use connection::send_records;
 pub use ending::{Ending, Gate};

@@ -1,6 +1,6 @@
 //! Clients that take more than their share, by mistake or not, cost only themselves.
 
-use std::io::Write;
+use std::io::{Read, Write};
 
 use bytes::Bytes;
 use larch_protocol::ErrorCode;
@@ -26,8 +26,10 @@ fn consumers_that_stop_reading_are_dropped_once_a_producer_needs_their_memory() 
     for transport in Transport::BOTH {
         let mut stalled = Vec::new();
         wait_until("stalled consumers to hold most of the budget", || {
-            stalled.push(larch.connect_over(transport));
-            stalled.last_mut().unwrap().send(&fetch, 12);
+            let mut consumer = larch.connect_over(transport);
+            consumer.send(&fetch, 12);
+            consumer.read_exact(&mut [0; 4]).unwrap();
+            stalled.push(consumer);
             larch.metric("larch_buffer_bytes", &[]).unwrap() > BUDGET_BYTES as f64 * 0.7
         });
         producer.produce("t", 0, batch([noise(1, 900_000)])).unwrap();

@@ -47,16 +47,18 @@ async fn serve(
 ) -> Reply {
     request.max_bytes = meter.cut(request.max_bytes);
     let mut fetches = std::mem::take(&mut *client.fetches.lock());
-    let (error, session_id, topics) = match Session::for_request(&mut fetches.session, &request) {
-        Err(code) => (code, 0, Vec::new()),
-        Ok(mut session) => {
-            let topics =
-                gather(client, &request, head.version, &mut session, &mut fetches.starved).await;
-            let id = session.id();
-            fetches.session = (id != 0).then_some(session).or(fetches.session);
-            (ErrorCode::NONE, id, topics)
-        }
-    };
+    let (error, session_id, topics) =
+        match Session::for_request(&mut fetches.session, &request, &client.broker.budget) {
+            Err(code) => (code, 0, Vec::new()),
+            Ok(mut session) => {
+                let topics =
+                    gather(client, &request, head.version, &mut session, &mut fetches.starved)
+                        .await;
+                let id = session.id();
+                fetches.session = (id != 0).then_some(session).or(fetches.session);
+                (ErrorCode::NONE, id, topics)
+            }
+        };
     *client.fetches.lock() = fetches;
     let records = topics.iter().flat_map(|it| &it.partitions).flat_map(|it| &it.records);
     let throttle_ms = meter.charge(records.map(|it| it.region.len()).sum());

@@ -6,8 +6,8 @@
 //! Invariant: a partition is awake, or is watched since before it was last looked at.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Weak;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -17,16 +17,16 @@ use larch_protocol::fetch_reply::{PartitionReply, TopicReply};
 use larch_protocol::wire::fetch_request::FetchPartition;
 use larch_protocol::wire::{FetchRequest, StrBytes};
 use larch_protocol::{ErrorCode, LeaderEpoch, Offset, topic_name};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::api::Records;
+use crate::net::{Budget, Instalments};
 use crate::replica::Replica;
 
 const NO_SESSION: i32 = -1;
 const NEW_SESSION: i32 = 0;
 
-/// The partitions of all sessions together. Past this, a client is given none.
-static PARTITIONS: Semaphore = Semaphore::const_new(200_000);
+/// What a kept session takes from the budget for each partition. Without room, a client gets none.
+const ENTRY_BYTES: usize = 512;
 static LAST_ID: AtomicI32 = AtomicI32::new(0);
 
 /// Names a partition within its session, in the order that they were first asked for.
@@ -34,8 +34,8 @@ pub(super) type Key = u64;
 
 #[derive(Default)]
 pub(super) struct Session {
-    /// Its id, the epoch of its next request, and its share of [`PARTITIONS`].
-    kept: Option<(i32, i32, SemaphorePermit<'static>)>,
+    /// Its id, the epoch of its next request, and its share of the budget.
+    kept: Option<(i32, i32, Instalments)>,
     entries: BTreeMap<Key, Entry>,
     keys: HashMap<(StrBytes, i32), Key>,
     last_key: Key,
@@ -70,6 +70,7 @@ impl Session {
     pub fn for_request(
         kept: &mut Option<Session>,
         request: &FetchRequest,
+        budget: &Arc<Budget>,
     ) -> Result<Session, ErrorCode> {
         let is_named = |session: &mut Session| session.id() == request.session_id;
         let mut session = match request.session_epoch {
@@ -106,15 +107,14 @@ impl Session {
             && session.keys.len() == count
         {
             let id = (LAST_ID.fetch_add(1, Relaxed) & i32::MAX).max(1);
-            session.kept =
-                PARTITIONS.try_acquire_many(count as u32).ok().map(|share| (id, 1, share));
-        } else if let Some((.., share)) = &mut session.kept {
-            let more = count.saturating_sub(share.num_permits()) as u32;
+            session.kept = budget.lodge(count * ENTRY_BYTES).map(|share| (id, 1, share));
+        } else if let Some((id, epoch, old)) =
+            session.kept.take_if(|(.., share)| share.paid_bytes() != count * ENTRY_BYTES)
+        {
+            drop(old);
             // The client starts again with a full fetch, which needs no session.
-            share.merge(
-                PARTITIONS.try_acquire_many(more).or(Err(ErrorCode::FETCH_SESSION_ID_NOT_FOUND))?,
-            );
-            drop(share.split(share.num_permits() - count));
+            let share = budget.lodge(count * ENTRY_BYTES);
+            session.kept = Some((id, epoch, share.ok_or(ErrorCode::FETCH_SESSION_ID_NOT_FOUND)?));
         }
         Ok(session)
     }

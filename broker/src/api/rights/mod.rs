@@ -85,10 +85,9 @@ impl<R: Guarded> Unchecked<R> {
 }
 
 impl Unchecked<ProduceRequest> {
-    /// What even a refusal has to know: its `acks`, and how many entries its reply has.
-    pub fn outline(&self) -> (i16, usize) {
-        let topics = self.request.topic_data.iter();
-        (self.request.acks, topics.map(|topic| topic.partition_data.len().max(1)).sum())
+    /// Even a refusal has to know whether a reply is expected.
+    pub fn acks(&self) -> i16 {
+        self.request.acks
     }
 }
 

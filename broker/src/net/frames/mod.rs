@@ -1,12 +1,14 @@
 //! Reads request frames.
 //!
-//! Invariant: a frame's memory is paid for before it is allocated. As a rule it grows to twice
+//! Invariant: past its header, a frame's memory is paid for before it is allocated. As a rule it grows to twice
 //! what has arrived, whatever length the frame claims; [`Instalments`] has the exceptions.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use larch_protocol::frame::{self, LENGTH_BYTES, RequestHead};
+use larch_controller::NAME_BYTES_MAX;
+use larch_protocol::frame::{LENGTH_BYTES, RequestHead};
 use larch_protocol::tls::looks_like_tls;
 use larch_protocol::versions::Api;
 use tokio::io::AsyncRead;
@@ -25,6 +27,8 @@ use progress::Progress;
 const OVERHEAD_BYTES: usize = 1024;
 /// How much larger than its frame a decoded request can be, with its reply. Records do not grow.
 const GROWTH: usize = 10;
+/// What each partition of a fetch takes until the reply is built.
+const FETCH_ENTRY_BYTES: usize = 800;
 
 /// A request that has been read.
 pub struct Frame {
@@ -42,13 +46,30 @@ pub struct Frames<R> {
     bytes_max: usize,
 }
 
-/// A request of which only the start has been read.
+/// A request of which only the start has been read. It holds none of the budget.
 pub struct Arriving {
     pub api: Api,
     head: RequestHead,
     length: usize,
     bytes: Vec<u8>,
-    paid: Instalments,
+}
+
+impl Arriving {
+    /// What it takes from the budget, for the most that a frame of its length can name.
+    pub fn cost_bytes(&self) -> usize {
+        let fetch_entry_wire_bytes = match self.head.version {
+            ..5 => 16,
+            5..9 => 24,
+            9..12 => 28,
+            12.. => 33,
+        };
+        let cost = match self.api {
+            Api::Produce => self.length,
+            Api::Fetch => self.length * FETCH_ENTRY_BYTES / fetch_entry_wire_bytes,
+            _ => self.length * GROWTH,
+        };
+        cost + OVERHEAD_BYTES
+    }
 }
 
 impl<R: AsyncRead + Unpin> Frames<R> {
@@ -76,19 +97,27 @@ impl<R: AsyncRead + Unpin> Frames<R> {
             let problem = format!("a {name} frame of {length} bytes is over its limit of {most}");
             return Err(Ending::Refused(problem));
         }
-        let cost = if api == Api::Produce { length } else { length * GROWTH };
-        let paid = self.budget.instalments(cost + OVERHEAD_BYTES);
-        Ok(Arriving { api, head, length, bytes: start.into(), paid })
+        Ok(Arriving { api, head, length, bytes: start.into() })
     }
 
-    /// Reads as far as the client id, and no further: a client that is over its quota must wait
-    /// without holding memory.
-    pub async fn client_id<'a>(&mut self, frame: &'a mut Arriving) -> Result<&'a str, Ending> {
-        while frame.bytes.len() < frame::client_id_end(&frame.bytes).min(frame.length) {
-            let end = frame::client_id_end(&frame.bytes).min(frame.length);
-            self.read_to(frame, end).await?;
+    /// Reads the client id. One that is too long for any quota to name is cut, just past that length.
+    pub async fn client_id<'a>(&mut self, frame: &'a mut Arriving) -> Result<Cow<'a, str>, Ending> {
+        const START: usize = RequestHead::BYTES + size_of::<i16>();
+        self.read_unpaid(frame, START).await?;
+        let length = frame.bytes[RequestHead::BYTES..].first_chunk().copied();
+        let length = length.map_or(0, i16::from_be_bytes).max(0) as usize;
+        self.read_unpaid(frame, START + length.min(NAME_BYTES_MAX + 1)).await?;
+        Ok(String::from_utf8_lossy(frame.bytes.get(START..).unwrap_or_default()))
+    }
+
+    async fn read_unpaid(&mut self, frame: &mut Arriving, end: usize) -> Result<(), Ending> {
+        let (end, mut progress) = (end.min(frame.length), Progress::new(&self.budget));
+        frame.bytes.reserve_exact(end - frame.bytes.len());
+        while frame.bytes.len() < end {
+            let count = progress.watch(0, self.from.append(&mut frame.bytes, end)).await?;
+            progress.advance(count);
         }
-        Ok(frame::client_id(&frame.bytes))
+        Ok(())
     }
 
     /// Reads the rest.
@@ -97,18 +126,22 @@ impl<R: AsyncRead + Unpin> Frames<R> {
         mut frame: Arriving,
         meter: Meter,
     ) -> Result<(Frame, Charge), Ending> {
-        let length = frame.length;
-        frame.paid.pay_if_spare();
-        self.read_to(&mut frame, length).await?;
-        let Arriving { api, head, bytes, mut paid, .. } = frame;
+        let mut paid = self.budget.instalments(frame.cost_bytes());
+        paid.pay_if_spare();
+        self.read_rest(&mut frame, &mut paid).await?;
+        let Arriving { api, head, bytes, .. } = frame;
         paid.pay_up_to(usize::MAX).await;
         let mut charge = paid.into_charge();
         // A batch that has been written or refused costs nothing while its reply waits its turn.
         Ok((Frame { api, head, bytes: charge.attach(bytes), meter }, charge))
     }
 
-    async fn read_to(&mut self, frame: &mut Arriving, end: usize) -> Result<(), Ending> {
-        let Arriving { bytes, paid, .. } = frame;
+    async fn read_rest(
+        &mut self,
+        frame: &mut Arriving,
+        paid: &mut Instalments,
+    ) -> Result<(), Ending> {
+        let (bytes, end) = (&mut frame.bytes, frame.length);
         let mut progress = Progress::new(&self.budget);
         while bytes.len() < end {
             if bytes.len() == bytes.capacity() {

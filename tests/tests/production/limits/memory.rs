@@ -23,12 +23,12 @@ const CAP_BYTES: usize = 512 * MIB;
 const PARTITIONS: i32 = 300;
 const RECORD_BYTES: usize = 30_000;
 
-fn buffer_bytes(larch: &Larch) -> usize {
+pub fn buffer_bytes(larch: &Larch) -> usize {
     larch.metric("larch_buffer_bytes", &[]).unwrap() as usize
 }
 
 /// A size from the broker's `/proc/PID/status`.
-fn status_bytes(larch: &Larch, name: &str) -> usize {
+pub fn status_bytes(larch: &Larch, name: &str) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", larch.pid())).unwrap();
     let line = status.lines().find(|line| line.starts_with(name)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
@@ -141,11 +141,8 @@ fn produce_and_consume(larch: &Larch, rounds: &AtomicUsize, until: Receiver<()>)
     longest
 }
 
-/// Three frames that are all but finished and leave the consumers too little of the budget, and a
-/// hundred of all sizes that have only begun.
+/// Two of the largest frames, all but finished, and a hundred of all sizes that have only begun.
 fn begin_slow_frames(larch: &Larch) -> Vec<Connection> {
-    let nearly_whole =
-        [REQUEST_BYTES, REQUEST_BYTES, 24 * MIB].map(|it| (Api::Produce, it, it - 1000));
     let begun = [
         (Api::Produce, REQUEST_BYTES, 0),
         (Api::Produce, MIB, 0),
@@ -158,8 +155,12 @@ fn begin_slow_frames(larch: &Larch) -> Vec<Connection> {
         begin_frame(&mut connection, api, length, body_bytes);
         connection
     };
-    let mut slow: Vec<_> = nearly_whole.into_iter().enumerate().map(begin).collect();
-    assert!(buffer_bytes(larch) > 2 * REQUEST_BYTES);
+    let nearly_whole = |n| {
+        let connection = begin((n, (Api::Produce, REQUEST_BYTES, REQUEST_BYTES - 1000)));
+        assert!(buffer_bytes(larch) > REQUEST_BYTES);
+        connection
+    };
+    let mut slow = Vec::from([0, 1].map(nearly_whole));
     slow.extend(begun.repeat(20).into_iter().enumerate().map(begin));
     slow
 }
@@ -222,13 +223,13 @@ fn a_slow_sender_and_a_long_fetch_give_up_their_memory_to_a_producer() {
     let [mut producer, mut sender, mut consumer] = [0, 1, 2].map(|n| connect(&larch, n));
     producer.create_topic("t", 1, &[]);
 
-    let mut fetch = request::fetch("t", [(0, 0)].repeat(3500));
+    let mut fetch = request::fetch("t", [(0, 0)].repeat(1400));
     (fetch.min_bytes, fetch.max_wait_ms) = (i32::MAX, i32::MAX);
     consumer.send(&fetch, 12);
     wait_until("the fetch to wait", || larch.metric("larch_waiting_fetches", &[]) == Some(1.0));
     producer.create_topic("u", 1, &[]);
     producer.produce("u", 0, batch([vec![0; 1_000_000]])).unwrap();
-    assert_eq!(consumer.receive::<FetchRequest>().responses[0].partitions.len(), 3500);
+    assert_eq!(consumer.receive::<FetchRequest>().responses[0].partitions.len(), 1400);
 
     begin_frame(&mut sender, Api::Produce, MIB, MIB - 1000);
     wait_until("the frame to hold half of the budget", || buffer_bytes(&larch) >= MIB);

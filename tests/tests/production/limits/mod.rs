@@ -1,6 +1,7 @@
 //! How much a client may take: quotas, time, partitions and memory.
 
 mod careless;
+mod costs;
 mod memory;
 mod partitions;
 mod quotas;

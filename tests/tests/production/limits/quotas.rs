@@ -2,16 +2,17 @@
 
 use std::io::Write;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use larch_protocol::wire::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use larch_protocol::wire::*;
 use larch_protocol::{frame, message};
 use larch_tests::raw::{ADMIN, ADMIN_PASSWORD, Connection, batch, headers_in, request};
-use larch_tests::{Broker, Larch, wait_until};
+use larch_tests::{Broker, Larch, PATIENCE, wait_until};
 
 use super::careless::connect;
+use super::memory::buffer_bytes;
 
 const PRODUCE: &str = "producer_byte_rate";
 const FETCH: &str = "consumer_byte_rate";
@@ -91,14 +92,16 @@ fn a_change_of_quota_releases_those_that_wait_and_they_hold_no_memory_meanwhile(
     for change in [Some(1 << 30), None] {
         let before = observer.offsets("t", 0).end;
         set_quota(&larch, &entity, PRODUCE, Some(CRAWL));
-        let [mut debtor, mut newcomer] = [0, 1].map(|n| connect(&larch, n));
+        let [mut debtor, mut newcomer] = [0, 0].map(|n| connect(&larch, n));
         assert!(produce_as(&mut debtor, "a") > 0);
         send_as(&mut debtor, "a", &request::metadata(&[], false), 12);
-        send_as(&mut newcomer, "another id of the same user", &one_record(), 11);
+        send_as(&mut newcomer, &"long".repeat(8000), &one_record(), 11);
 
-        wait_until("the newcomer's client id alone to be read", || {
-            (1.0..100.0).contains(&larch.metric("larch_buffer_bytes", &[]).unwrap())
-        });
+        let patience = Some(Duration::from_millis(500));
+        newcomer.socket().set_read_timeout(patience).unwrap();
+        assert!(newcomer.read_frame().is_err(), "a newcomer passed its quota's debt");
+        newcomer.socket().set_read_timeout(Some(PATIENCE)).unwrap();
+        wait_until("no memory to be held", || buffer_bytes(&larch) == 0);
         assert_eq!(observer.offsets("t", 0).end, before + 1);
         debtor.socket().set_nonblocking(true).unwrap();
         assert!(debtor.socket().peek(&mut [0]).is_err(), "a throttled connection was answered");
