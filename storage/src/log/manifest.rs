@@ -190,6 +190,7 @@ impl Format for Manifest {
         let offsets = self.extents().flat_map(|extent| [extent.base, extent.end]);
         let bytes = self.extents().map(|extent| extent.bytes).fold(0, u64::saturating_add);
         offsets.is_sorted()
+            && self.sealed.iter().all(|extent| extent.base < extent.end)
             && self.start <= self.open.end
             && self.generation.0 < COUNTER_MAX
             && bytes < LOG_BYTES_MAX
