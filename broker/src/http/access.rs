@@ -87,8 +87,8 @@ impl Access {
         if !self.is_proven(broker, &user, &password).await {
             broker.logins.failures.inc();
             if let Some(held_back) = FAILURES.pass() {
-                let user = format!("{user:.64}");
-                tracing::warn!(%peer, user, held_back, "refused an HTTP login");
+                let who = login::name_for_log(broker, &user);
+                tracing::warn!(%peer, held_back, "refused an HTTP login by {who}");
             }
             return Some(challenge("wrong user or password\n"));
         }

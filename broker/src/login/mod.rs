@@ -12,7 +12,7 @@ use larch_protocol::sasl::Mechanism;
 use rustls::pki_types::CertificateDer;
 
 pub use bootstrap::first_user;
-pub use users::{Logins, check_password};
+pub use users::{Logins, check_password, name_for_log};
 
 use crate::broker::Broker;
 use crate::net::Ending;

@@ -177,11 +177,7 @@ impl<S: Stream> Login<'_, S> {
         error: Error,
     ) -> Ending {
         self.broker.logins.failures.inc();
-        // A name that is nobody's may be a password in the wrong field.
-        let who = match self.broker.image().security().user(user) {
-            Some(_) => format!("{user:?}"),
-            None => "an unknown user".into(),
-        };
+        let who = super::name_for_log(self.broker, user);
         let problem = format!("authentication by {mechanism} failed for {who}: {error}");
         tokio::time::sleep(FAILURE_DELAY).await;
         // A bare token has no room for an error.

@@ -36,6 +36,14 @@ pub(super) fn credential(broker: &Broker, user: &str, scram: Scram) -> Credentia
     image.security().credential(user, scram).cloned().unwrap_or(decoy)
 }
 
+/// What the log calls `user`. A name that is nobody's may be a password in the wrong field.
+pub fn name_for_log(broker: &Broker, user: &str) -> String {
+    match broker.image().security().user(user) {
+        Some(_) => format!("{user:?}"),
+        None => "an unknown user".into(),
+    }
+}
+
 /// Whether this is the user's password under either SCRAM mechanism. Callers take turns.
 pub async fn check_password(broker: &Broker, user: &str, password: &str) -> bool {
     let turn = broker.logins.hashers.clone().acquire_owned().await.expect("it is never closed");

@@ -89,10 +89,10 @@ impl CreateTopics {
 fn require_free(image: &Image, id: TopicId, name: &str) -> Result<(), Rejection> {
     if let Some(other) = image.topic_colliding_with(name) {
         require!(other.name != name, TOPIC_ALREADY_EXISTS, "topic {name} already exists");
+        // The caller may have no right to learn the other's name.
         return Err(rejection!(
             INVALID_TOPIC_EXCEPTION,
-            "{name} collides with the topic {}: '.' and '_' count as the same",
-            other.name
+            "{name} collides with another topic: '.' and '_' count as the same"
         ));
     }
     let taken = image.topic(id).is_some() || image.is_deleted(id);

@@ -85,8 +85,9 @@ fn the_page_and_the_metrics_need_a_user_who_may_describe_the_cluster() {
     larch.create_user("ann", "second");
     assert_eq!(statuses("ann", "first: é"), [401; 2], "the old password was remembered");
     assert_eq!(statuses("ann", "second"), [200; 2]);
-    assert!(larch.has_logged(&["refused an HTTP login", "nobody"]));
-    assert!(["a wrong one", "first: é", ADMIN_PASSWORD].iter().all(|it| !larch.log().contains(it)));
+    assert!(larch.has_logged(&["refused an HTTP login by an unknown user"]));
+    let secrets = ["nobody", "a wrong one", "first: é", ADMIN_PASSWORD];
+    assert!(secrets.iter().all(|it| !larch.log().contains(it)));
 }
 
 #[test]
