@@ -12,9 +12,12 @@ use larch_protocol::{NodeId, PartitionId, ProducerId};
 use crate::config::Config;
 use crate::dirs::Dirs;
 use crate::groups::Coordinator;
+use crate::http::status::Board;
+use crate::login::Logins;
 use crate::metrics::Metrics;
 use crate::moves::Moves;
-use crate::net::Budget;
+use crate::net::{Addresses, Budget, Certificates};
+use crate::quotas::Quotas;
 use crate::replica::{self, Replicas};
 
 /// How long the broker waits for the controller where no client has said.
@@ -33,6 +36,11 @@ pub struct Broker {
     pub moves: Moves,
     pub groups: Coordinator,
     pub budget: Arc<Budget>,
+    pub addresses: Addresses,
+    pub certificates: Certificates,
+    pub logins: Logins,
+    pub status: Board,
+    pub quotas: Quotas,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.
     pub producer_ids: tokio::sync::Mutex<Range<ProducerId>>,

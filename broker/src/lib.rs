@@ -9,15 +9,20 @@ pub mod config;
 mod dirs;
 mod groups;
 mod http;
+mod login;
 mod metrics;
 mod moves;
 mod net;
 pub mod node;
 mod pace;
+mod quotas;
 mod replica;
 mod replication;
+mod supervisor;
 pub mod tools;
 mod watching;
 
 pub use net::abort_on_shared_panics;
 pub use replica::machine;
+#[doc(hidden)]
+pub use replication::wire as replication_wire;

@@ -1,15 +1,39 @@
 //! Kafka's four codecs, in the framings that its clients use. Every output has a cap.
+//!
+//! Invariant: decompressing allocates no more than that cap, and 16 MiB for the decoder itself.
 
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::str::FromStr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+use zstd::zstd_safe::{self, zstd_sys::ZSTD_ErrorCode};
 
 /// Java frames Snappy in blocks behind this magic and two version numbers; librdkafka does not.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_VERSIONS: &[u8] = &[0, 0, 0, 1, 0, 0, 0, 1];
 const XERIAL_BLOCK_BYTES: usize = 32 << 10;
+
+/// The most that one byte can stand for.
+const SNAPPY_RATIO_MAX: usize = 22;
+const ZSTD_RATIO_MAX: usize = 1 << 15;
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+/// Consumers' decoders refuse a larger window.
+const ZSTD_WINDOW_LOG_MAX: u8 = 27;
+
+/// In a broker, records that decompress to more than this wait for [`large_turn`].
+pub const SMALL_BYTES_MAX: usize = 4 << 20;
+
+/// Large records get this much room at once. The allocator maps such a block and gives it back,
+/// where it would keep each smaller step on the way, for each thread.
+const LARGE_ROOM_BYTES: usize = 64 << 20;
+
+/// Blocks until no other thread holds large decompressed records. Hold the turn as long as them.
+pub fn large_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// How a batch's records are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -88,38 +112,89 @@ impl Codec {
 
     /// Decompresses `packed`, giving up as soon as the output would pass `limit_bytes`.
     pub fn decompress(self, packed: &[u8], limit_bytes: usize) -> Result<Vec<u8>, DecompressError> {
-        let mut out = Vec::with_capacity(packed.len().saturating_mul(4).min(limit_bytes));
-        let fits = match self {
-            Codec::None => read_capped(packed, limit_bytes, &mut out),
-            Codec::Gzip => {
-                read_capped(flate2::bufread::MultiGzDecoder::new(packed), limit_bytes, &mut out)
+        let mut out = Vec::with_capacity(room(packed.len().saturating_mul(4), limit_bytes));
+        match self.decompress_into(packed, limit_bytes, &mut out) {
+            Ok(true) => {
+                out.shrink_to_fit();
+                Ok(out)
             }
-            Codec::Snappy => unsnap(packed, limit_bytes, &mut out),
-            Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit_bytes, &mut out),
-            Codec::Zstd => zstd::Decoder::with_buffer(packed)
-                .and_then(|zstd| read_capped(zstd, limit_bytes, &mut out)),
-        };
-        match fits {
-            Ok(true) => Ok(out),
             Ok(false) => Err(DecompressError::TooLarge { limit_bytes }),
             Err(cause) => Err(DecompressError::Corrupt { codec: self, cause: cause.to_string() }),
         }
     }
+
+    /// Returns whether the whole input fitted.
+    fn decompress_into(self, packed: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+        match self {
+            Codec::None => read_capped(packed, limit, out),
+            Codec::Gzip => read_capped(flate2::bufread::MultiGzDecoder::new(packed), limit, out),
+            Codec::Snappy => unsnap(packed, limit, out),
+            Codec::Lz4 => read_capped(FrameDecoder::new(packed), limit, out),
+            Codec::Zstd => unzstd(packed, limit, out),
+        }
+    }
 }
 
-/// Returns whether the whole input fitted.
 fn read_capped(mut from: impl Read, limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
-    from.by_ref().take(limit_bytes as u64).read_to_end(out)?;
-    Ok(out.len() < limit_bytes || from.read(&mut [0])? == 0)
+    while out.len() < limit_bytes {
+        grow(out, 1, limit_bytes);
+        let room = out.capacity().min(limit_bytes) - out.len();
+        if from.by_ref().take(room as u64).read_to_end(out)? < room {
+            return Ok(true);
+        }
+    }
+    Ok(from.read(&mut [0])? == 0)
 }
 
-/// Returns whether the whole input fitted.
+/// Makes room for `more` bytes. Left to itself, a vector would double past the limit.
+fn grow(out: &mut Vec<u8>, more: usize, limit_bytes: usize) {
+    if out.capacity() - out.len() < more {
+        out.reserve_exact(room(out.len() + out.len().max(more), limit_bytes) - out.len());
+    }
+}
+
+/// How much to allocate for `bytes`.
+fn room(bytes: usize, limit_bytes: usize) -> usize {
+    if bytes > SMALL_BYTES_MAX { bytes.max(LARGE_ROOM_BYTES) } else { bytes }.min(limit_bytes)
+}
+
+/// A streaming decoder would allocate whatever window the frame asks for. In one pass the output is
+/// the window, at the price of guessing its size.
+fn unzstd(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
+    const NO_ROOM: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
+    const SINGLE_SEGMENT: u8 = 1 << 5;
+    if let Some([flags, window, ..]) = packed.strip_prefix(&ZSTD_MAGIC)
+        && flags & SINGLE_SEGMENT == 0
+        && 10 + (window >> 3) > ZSTD_WINDOW_LOG_MAX
+    {
+        return Err(io::Error::other("its window is over 128 MiB"));
+    }
+    let possible = packed.len().saturating_mul(ZSTD_RATIO_MAX);
+    let stated = zstd_safe::get_frame_content_size(packed).ok().flatten();
+    let mut guess = stated.map_or(packed.len().saturating_mul(16), |bytes| bytes as usize);
+    loop {
+        let room = room(guess.max(64 << 10).min(possible), limit_bytes);
+        *out = Vec::new();
+        out.reserve_exact(room);
+        match zstd_safe::decompress(out, packed) {
+            Ok(length) => return Ok(length <= limit_bytes),
+            Err(NO_ROOM) if room == limit_bytes => return Ok(false),
+            Err(NO_ROOM) if room < possible => guess = room.saturating_mul(8),
+            Err(code) => return Err(io::Error::other(zstd_safe::get_error_name(code))),
+        }
+    }
+}
+
 fn unsnap(packed: &[u8], limit_bytes: usize, out: &mut Vec<u8>) -> io::Result<bool> {
     let mut block = |block: &[u8]| -> io::Result<bool> {
         let (start, length) = (out.len(), snap::raw::decompress_len(block)?);
         if length > limit_bytes - start {
             return Ok(false);
         }
+        if length > block.len().saturating_mul(SNAPPY_RATIO_MAX) {
+            return Err(io::Error::other("a block claims more than it can hold"));
+        }
+        grow(out, length, limit_bytes);
         out.resize(start + length, 0);
         snap::raw::Decoder::new().decompress(block, &mut out[start..])?;
         Ok(true)
@@ -171,6 +246,36 @@ mod tests {
             let refused = codec.decompress(&packed, limit_bytes);
             assert_eq!(refused, Err(DecompressError::TooLarge { limit_bytes }), "{codec}");
         }
+    }
+
+    #[test]
+    fn no_codec_allocates_past_the_limit() {
+        let plain = vec![7; 300_001];
+        for codec in Codec::ALL {
+            let mut packed = Vec::new();
+            codec.compress(&plain, None, &mut packed);
+            let mut out = Vec::new();
+            assert!(codec.decompress_into(&packed, plain.len(), &mut out).unwrap(), "{codec}");
+            assert_eq!(out.capacity(), plain.len(), "{codec}");
+        }
+    }
+
+    #[test]
+    fn zstd_of_unstated_size_is_read_in_any_window_that_consumers_take() {
+        let plain = vec![7; 3 << 20];
+        let streamed = |window_log| {
+            let mut zstd = zstd::Encoder::new(Vec::new(), 1).unwrap();
+            zstd.window_log(window_log).unwrap();
+            zstd.write_all(&plain).unwrap();
+            zstd.finish().unwrap()
+        };
+        let twice = streamed(27).repeat(2);
+        assert!(Codec::Zstd.decompress(&twice, usize::MAX).unwrap() == plain.repeat(2));
+        let limit_bytes = 2 * plain.len() - 1;
+        let refused = Codec::Zstd.decompress(&twice, limit_bytes).err();
+        assert_eq!(refused, Some(DecompressError::TooLarge { limit_bytes }));
+        let refused = Codec::Zstd.decompress(&streamed(28), usize::MAX).err().unwrap();
+        assert!(refused.to_string().contains("window"), "{refused}");
     }
 
     #[test]

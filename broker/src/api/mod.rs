@@ -1,7 +1,9 @@
-//! Kafka's requests, a file for each family. This one decodes, dispatches and encodes.
+//! Kafka's requests, a file for each family. This one decodes, checks, dispatches and encodes.
 
+mod acls;
 mod admin;
 mod admission;
+mod bounds;
 mod cluster;
 mod configs;
 mod fetch;
@@ -15,11 +17,14 @@ mod partitions;
 mod placed;
 mod produce;
 mod quorum;
+mod quotas;
+mod rights;
+mod sasl;
 mod throttle;
 mod topic_partitions;
 mod topics;
+mod users;
 
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -29,24 +34,28 @@ use larch_protocol::ErrorCode;
 use larch_protocol::fetch_reply::{self, Part};
 use larch_protocol::frame::{self, RequestHead};
 use larch_protocol::versions::Api;
-use larch_protocol::wire::{
-    DecodeError, KafkaRequest, KafkaResponse, RequestResponsePair, StrBytes,
-};
+use larch_protocol::wire::{DecodeError, KafkaResponse, StrBytes};
 use larch_storage::log::Region;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use cluster::versions_reply;
+pub use produce::entry_bytes;
+pub use rights::may_describe_cluster;
+
 use crate::broker::Broker;
 use crate::dirs::DirRun;
+use crate::login::Caller;
 use crate::net::Frame;
+use bounds::Bounded;
+use rights::{Guarded, Unchecked};
 
 /// What a connection's requests share.
 pub struct Client {
     pub broker: Arc<Broker>,
-    /// The listener that it came in by, whose addresses it is told.
-    listener: Arc<str>,
-    /// Where it connected from.
-    address: IpAddr,
+    pub caller: Caller,
+    /// Whether ACLs apply to it.
+    is_restricted: bool,
     /// What its transport says of itself.
     tells_sides_apart: bool,
     fetches: Mutex<fetch::Fetches>,
@@ -56,16 +65,11 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(
-        broker: Arc<Broker>,
-        listener: Arc<str>,
-        address: IpAddr,
-        tells_sides_apart: bool,
-    ) -> Client {
+    pub fn new(broker: Arc<Broker>, caller: Caller, tells_sides_apart: bool) -> Client {
         Client {
+            is_restricted: rights::is_restricted(&broker, &caller),
             broker,
-            listener,
-            address,
+            caller,
             tells_sides_apart,
             fetches: Mutex::default(),
             sequences: Mutex::default(),
@@ -84,6 +88,29 @@ pub enum Reply {
     Close(String),
     Frame(Bytes),
     Parts(Vec<Part<Records>>),
+}
+
+impl Reply {
+    /// What it holds until it has been sent.
+    pub fn memory_bytes(&self) -> usize {
+        let of_part = |part: &Part<Records>| match part {
+            Part::Memory(bytes) => size_of_val(part) + bytes.len(),
+            Part::File(_) => size_of_val(part),
+        };
+        match self {
+            Reply::Nothing | Reply::Close(_) => 0,
+            Reply::Frame(frame) => frame.len(),
+            Reply::Parts(parts) => parts.iter().map(of_part).sum(),
+        }
+    }
+}
+
+/// Whether a small request can have a large reply, which another task has a hand in.
+pub fn lists_much(api: Api) -> bool {
+    use Api::*;
+    matches!(api, DescribeGroups | ConsumerGroupDescribe | ListGroups | OffsetFetch)
+        || matches!(api, DescribeAcls | DescribeClientQuotas | DescribeUserScramCredentials)
+        || matches!(api, DescribeLogDirs | ListPartitionReassignments)
 }
 
 /// Records in a reply, still in their file.
@@ -106,7 +133,7 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
     if !api.serves(head.version) {
         let (name, version) = (api.name(), head.version);
         return match api {
-            Api::ApiVersions => Ok(Box::pin(async move { cluster::unsupported_version(head) })),
+            Api::ApiVersions => Ok(Box::pin(async move { versions_reply(head) })),
             Api::Produce if api.versions().contains(&version) => {
                 Err(format!("{name} v{version} carries an old record format; use a newer client"))
             }
@@ -115,7 +142,7 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
     }
     match api {
         Api::Produce => produce::produce(&client, frame).await,
-        Api::Fetch => Ok(Box::pin(fetch::fetch(client, head, decode(frame)?))),
+        Api::Fetch => fetch::fetch(client, frame),
         Api::ListOffsets => answer(client, frame, offsets::list),
         Api::Metadata => answer(client, frame, metadata::metadata),
         Api::OffsetCommit => groups::to_group(client, frame, Groups::commit),
@@ -148,13 +175,30 @@ pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String
         Api::ListPartitionReassignments => answer(client, frame, partitions::list_reassignments),
         Api::DescribeCluster => answer(client, frame, cluster::describe),
         Api::DescribeTopicPartitions => answer(client, frame, topic_partitions::describe),
+        Api::SaslHandshake => answer(client, frame, sasl::handshake),
+        Api::SaslAuthenticate => answer(client, frame, sasl::authenticate),
+        Api::DescribeAcls => answer(client, frame, acls::describe),
+        Api::CreateAcls => answer(client, frame, acls::create),
+        Api::DeleteAcls => answer(client, frame, acls::delete),
+        Api::DescribeClientQuotas => answer(client, frame, quotas::describe),
+        Api::AlterClientQuotas => answer(client, frame, quotas::alter),
+        Api::DescribeUserScramCredentials => answer(client, frame, users::describe),
+        Api::AlterUserScramCredentials => answer(client, frame, users::alter),
         Api::LarchAdmin => answer(client, frame, admin::admin),
     }
 }
 
-fn decode<R: KafkaRequest>(frame: Frame) -> Result<R, String> {
-    frame::decode_request(frame.bytes.clone(), frame.head.version)
-        .map_err(|cause| malformed(&frame, cause))
+/// The one way from a frame to a request. It takes a bound and a check for each kind.
+fn decode<R: Bounded + Guarded>(frame: Frame) -> Result<Unchecked<R>, String> {
+    let (name, version) = (frame.api.name(), frame.head.version);
+    let request: R = frame::decode_request(frame.bytes.clone(), version)
+        .map_err(|cause| malformed(&frame, cause))?;
+    match request.items() {
+        Some((items, most)) if items > most => {
+            Err(format!("a {name} request names {items} items, and may name at most {most}"))
+        }
+        _ => Ok(Unchecked::new(request, version)),
+    }
 }
 
 fn malformed(frame: &Frame, cause: DecodeError) -> String {
@@ -165,15 +209,21 @@ fn malformed(frame: &Frame, cause: DecodeError) -> String {
 fn answer<R, F>(
     client: Arc<Client>,
     frame: Frame,
-    handler: impl FnOnce(Arc<Client>, R, i16) -> F,
+    handler: impl FnOnce(Arc<Client>, R, i16) -> F + Send + 'static,
 ) -> Result<Answer, String>
 where
-    R: RequestResponsePair,
+    R: Bounded + Guarded<Response: Send> + Send + 'static,
     F: Future<Output = R::Response> + Send + 'static,
 {
-    let head = frame.head;
-    let response = handler(client, decode(frame)?, head.version);
-    Ok(Box::pin(async move { encode(head, &response.await) }))
+    let (head, request) = (frame.head, decode::<R>(frame)?);
+    // Checked when its turn comes, by the ACLs that the requests ahead of it have left.
+    Ok(Box::pin(async move {
+        let (request, amendment) = match request.check(&client) {
+            Ok(allowed) => allowed,
+            Err(refusal) => return encode(head, &refusal),
+        };
+        encode(head, &amendment.apply(handler(client, request, head.version).await))
+    }))
 }
 
 fn encode(head: RequestHead, response: &impl KafkaResponse) -> Reply {

@@ -5,18 +5,25 @@
 mod check;
 mod cluster;
 mod groups;
+mod http;
+mod limits;
 mod load;
+mod security;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use larch_protocol::NodeId;
+use larch_protocol::sasl::Mechanism;
 use serde::Deserialize;
 
 pub use cluster::{Cluster, PeerTls, timing};
 pub use groups::Groups;
+pub use http::*;
+pub use limits::Limits;
 pub use load::{Loaded, load};
+pub use security::{BootstrapUser, Security, Tls};
 pub use values::{Address, Delay, Patience, Size, Span, TopicDefaults};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -35,25 +42,28 @@ pub struct Config {
     pub groups: Groups,
     pub storage: Storage,
     pub health: Health,
+    pub security: Security,
     pub limits: Limits,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let bind = Address { host: "127.0.0.1".into(), port: 9092 };
+        let plain = Listener { name: "plain".into(), bind, advertise: None, tls: None, sasl: None };
         Config {
             node_id: NodeId(1),
             rack: None,
             metadata_dir: "larch-data/meta".into(),
             log_dirs: vec!["larch-data/logs".into()],
             log_format: LogFormat::Text,
-            listeners: vec![Listener { name: "plain".into(), bind, advertise: None, tls: None }],
+            listeners: vec![plain],
             cluster: None,
             http: None,
             topics: Topics::default(),
             groups: Groups::default(),
             storage: Storage::default(),
             health: Health::default(),
+            security: Security::default(),
             limits: Limits::default(),
         }
     }
@@ -73,19 +83,14 @@ pub struct Listener {
     pub bind: Address,
     pub advertise: Option<Address>,
     pub tls: Option<Tls>,
+    sasl: Option<Vec<security::Sasl>>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Http {
-    pub bind: Address,
+impl Listener {
+    /// What a client may log in by. With none, it does not log in.
+    pub fn mechanisms(&self) -> Vec<Mechanism> {
+        self.sasl.iter().flatten().map(|it| it.0).collect()
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -129,37 +134,5 @@ impl Default for Health {
     fn default() -> Self {
         let io_timeout = Span(Duration::from_secs(10));
         Health { io_timeout, revive_after: Patience(Some(Duration::from_secs(30))) }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Limits {
-    request_bytes: Option<Size>,
-    pub buffer_memory: Size,
-    pub connections: u32,
-    /// Per second.
-    pub move_rate: Size,
-    /// Per second.
-    pub compaction_rate: Size,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Limits {
-            request_bytes: None,
-            buffer_memory: Size(256 << 20),
-            connections: 10_000,
-            move_rate: Size(100 << 20),
-            compaction_rate: Size(100 << 20),
-        }
-    }
-}
-
-impl Limits {
-    /// The largest frame, and the most that one batch may decompress to.
-    pub fn request_bytes(&self) -> usize {
-        let default = (self.buffer_memory.0 / 2).min(100 << 20);
-        self.request_bytes.map_or(default, |size| size.0) as usize
     }
 }
