@@ -3,13 +3,11 @@
 //! Invariant: a connection that has not logged in takes nothing from the budget, and ends within
 //! `limits.handshake_timeout`.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use larch_protocol::sasl::Mechanism;
-use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
@@ -71,7 +69,12 @@ impl Door {
     ) -> Result<Infallible, Ending> {
         let (limits, metrics) = (&broker.config.limits, &broker.metrics);
         let most = limits.connections_per_address;
-        let _place = most.map(|most| broker.addresses.enter(address, most)).transpose()?;
+        let crowded = || {
+            Ending::Refused("its address has limits.connections_per_address open already".into())
+        };
+        let _place = most
+            .map(|most| broker.addresses.enter(address, most).ok_or_else(crowded))
+            .transpose()?;
         let open = Counted::new(&metrics.connections);
         if open.others() >= i64::from(limits.connections) {
             return Err(Ending::Refused("the broker has limits.connections open already".into()));
@@ -111,34 +114,5 @@ impl Door {
         let shown = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
         let principal = login::identify(&mut stream, shown, &self.mechanisms, broker).await?;
         Ok((Accepted::Tls(stream), principal))
-    }
-}
-
-/// How many connections each address has open, over all listeners. It lists none that has none.
-#[derive(Default)]
-pub struct Addresses(Mutex<HashMap<IpAddr, u32>>);
-
-struct Place<'a>(&'a Addresses, IpAddr);
-
-impl Addresses {
-    fn enter(&self, address: IpAddr, most: u32) -> Result<Place<'_>, Ending> {
-        let mut all = self.0.lock();
-        let open = all.entry(address).or_default();
-        if *open >= most {
-            let problem = "its address has limits.connections_per_address open already";
-            return Err(Ending::Refused(problem.into()));
-        }
-        *open += 1;
-        Ok(Place(self, address))
-    }
-}
-
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        let Place(Addresses(all), address) = self;
-        let mut all = all.lock();
-        if let Some(open @ 2..) = all.remove(address) {
-            all.insert(*address, open - 1);
-        }
     }
 }

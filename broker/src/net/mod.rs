@@ -3,6 +3,7 @@
 //! Invariant: nothing that a client sends or fails to read affects another connection, beyond its
 //! share of the budget.
 
+mod addresses;
 mod budget;
 mod certificate;
 mod clients;
@@ -25,8 +26,9 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
+pub use addresses::Addresses;
 pub use budget::{Budget, Instalments};
-pub use clients::{Addresses, Listener};
+pub use clients::Listener;
 pub use connection::send_records;
 pub use ending::{Ending, Gate};
 pub use frames::{Frame, check_length};

@@ -1,7 +1,8 @@
 //! Reads request frames.
 //!
-//! Invariant: past its header, a frame's memory is paid for before it is allocated. As a rule it grows to twice
-//! what has arrived, whatever length the frame claims; [`Instalments`] has the exceptions.
+//! Invariant: past its header, a frame's memory is paid for before it is allocated. As a rule it
+//! grows to twice what has arrived, whatever length the frame claims; [`Instalments`] has the
+//! exceptions.
 
 use std::borrow::Cow;
 use std::sync::Arc;
