@@ -12,8 +12,9 @@ use crate::dir::names::{self, Folder};
 use crate::disk::Disk;
 use crate::files::ballast::Ballast;
 use crate::files::{self, DirLock, Flaw, Format, Identity, LockNote, Slot, Slots};
+use crate::journal::{self, Journal, Note};
 use crate::log::location::Location;
-use crate::log::{self, CacheLimits, Caches, Damage, Manifest};
+use crate::log::{self, CacheLimits, Caches, Damage, Manifest, Mark};
 
 /// Something that is wrong with a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +62,10 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
         let cause = std::io::Error::other("it has no identity; give one of the broker's log_dirs");
         return Err(crate::Op::Open.on(root)(cause).into());
     }
-    let flaws = [identity_slots.flaw(root, 1), mark_slots.flaw(root, 1)].into_iter().flatten();
+    let (_, live, unmarked) = Journal::open(disk.clone(), root, Default::default())?;
+    let rot = live.flaw.clone().filter(|_| live.rotten);
+    let flaws = [identity_slots.flaw(root, 1), mark_slots.flaw(root, 1), unmarked, rot];
+    let flaws = flaws.into_iter().flatten();
     let findings =
         flaws.map(|(path, flaw)| Finding { path, problem: Problem::File(flaw) }).collect();
 
@@ -69,7 +73,13 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
     let (marks, caches) = (marks.unwrap_or_default().marks, Caches::new(CacheLimits::default()));
     for (path, _) in folders.into_iter().filter(|(_, kind)| *kind == Folder::Replica) {
         let location = Location::new(disk.clone(), caches.clone(), path);
-        let mark_of = |manifest: &Manifest| marks.get(&manifest.replica.id).map(|it| it.mark);
+        // A segment need not hold what the next start will replay into it.
+        let mark_of = |manifest: &Manifest| {
+            let (id, mark) = (manifest.replica.id, marks.get(&manifest.replica.id)?.mark);
+            let owed =
+                live.pieces.get(&id).into_iter().flatten().filter(|it| manifest.lacks(&it.0));
+            Some(owed.map(|(entry, _)| entry.from()).fold(mark, Mark::min))
+        };
         report.findings.extend(log::inspect::verify(&location, mark_of)?);
         report.replicas += 1;
     }
@@ -81,6 +91,8 @@ pub fn decode(bytes: &[u8]) -> Option<Result<Value, Flaw>> {
     log::inspect::decode(bytes)
         .or_else(|| decode_as::<Slot<Identity>>(bytes))
         .or_else(|| decode_as::<Slot<MarkFile>>(bytes))
+        .or_else(|| decode_as::<Slot<Note>>(bytes))
+        .or_else(|| journal::decode(bytes))
         .or_else(|| decode_as::<LockNote>(bytes))
         .or_else(|| decode_as::<Ballast>(bytes))
 }

@@ -10,8 +10,10 @@ mod error;
 pub mod files;
 pub mod health;
 pub mod inspect;
+mod journal;
 pub mod log;
 pub mod workers;
 
-pub use dir::{Arrival, LogDir};
+pub use dir::{Arrival, Checkpoint, LogDir};
 pub use error::*;
+pub use journal::JournalLimits;

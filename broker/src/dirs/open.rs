@@ -115,7 +115,8 @@ impl Opening {
             }
             health::drop_unreadable(&*disk, suspects)?;
         }
-        let open = || LogDir::open(disk.clone(), path, identity, self.limits);
+        let suspects = self.suspects.clone().unwrap_or_default();
+        let open = || LogDir::reopen(disk.clone(), path, identity, self.limits, &suspects);
         let dir = match open() {
             Err(StorageError::Io(error)) if error.trouble() == Trouble::Full => {
                 ballast::release(&*disk, path)?;

@@ -8,16 +8,20 @@ use std::sync::Arc;
 use fastrand::Rng;
 use larch_controller::{DirReport, DirState};
 use larch_protocol::{DirId, Offset, PartitionId};
-use larch_storage::LogDir;
 use larch_storage::disk::sim::SimDisk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::log::{CacheLimits, Log, LogError, Mark};
+use larch_storage::{JournalLimits, LogDir};
 use nix::libc::{EIO, ENOSPC};
 
 use crate::schedule::Scope;
 use crate::world::{CLUSTER, World, node_id, partition_index};
 
 pub const ROOT: &str = "/data";
+
+/// Small enough that a run fills it, and recycles its files.
+const JOURNAL: JournalLimits =
+    JournalLimits { append_bytes: 512, first_file_bytes: 1024, files: 2, checkpoint_bytes: 2048 };
 
 pub struct Dir {
     pub disk: SimDisk,
@@ -135,8 +139,8 @@ impl World {
     pub fn open_dir(&mut self, n: usize, d: usize) {
         let Dir { disk, id, run: None, .. } = &self.nodes[n].dirs[d] else { return };
         let identity = Identity { cluster: CLUSTER, node: node_id(n), dir: *id };
-        let opened =
-            LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), identity, CacheLimits::default());
+        let limits = CacheLimits { journal: JOURNAL, ..CacheLimits::default() };
+        let opened = LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), identity, limits);
         let Some(opened) = self.heard((n, d), opened) else { return };
         let (number, dir) = (self.schedule.number(), &mut self.nodes[n].dirs[d]);
         opened.offer_marks(&Vec::from_iter(dir.reached.clone()));
@@ -207,7 +211,7 @@ impl World {
         };
         if self.log_config(p).sync_appends {
             let delay_ms = self.delay() + self.delay();
-            self.once(delay_ms, scope, ("sync", p), move |world| with_log(world, &Log::sync));
+            self.once(delay_ms, scope, ("sync", p), move |world| world.sync_group((n, d), p));
         }
         let [checkpoint_ms, marks_ms] = [(); 2].map(|()| match self.roughness {
             0 => 1000,
@@ -224,6 +228,37 @@ impl World {
         });
     }
 
+    /// Makes a log durable, and now and then the others of its directory in the same group.
+    fn sync_group(&mut self, (n, d): (usize, usize), p: usize) {
+        let (all, run) = (self.roughness > 0 && self.random.bool(), self.run(n, d));
+        let is_due = |(&other, (log, _)): (_, &(Arc<Log>, _))| {
+            (log.config().sync_appends && (all || other == p)).then(|| (other, log.clone()))
+        };
+        let (dir, due) = (run.dir.clone(), Vec::from_iter(run.open.iter().filter_map(is_due)));
+        let mut rest = Vec::from_iter(due.iter().map(|(_, log)| log.clone()));
+        let journaled = dir.journal(&mut rest, |_, _| true);
+        self.heard((n, d), journaled);
+        for (p, log) in due {
+            if rest.iter().any(|it| Arc::ptr_eq(it, &log)) {
+                self.heard((n, d), log.sync());
+            } else {
+                // Replay takes the end of an entry as a mark.
+                let marked = self.nodes[n].dirs[d].marked.entry(p).or_default();
+                *marked = log.positions().end.max(*marked);
+                self.count("append synced in the journal");
+            }
+        }
+        if dir.journal_needs_checkpoint() {
+            let (checkpoint, delay_ms) = (dir.begin_checkpoint(), self.delay());
+            let Some(scope) = self.dir_scope(n, d) else { return };
+            self.once(delay_ms, scope, ("journal", 0), move |world| {
+                world.count("journal checkpoint");
+                let finished = world.run(n, d).dir.finish_checkpoint(checkpoint);
+                world.heard((n, d), finished);
+            });
+        }
+    }
+
     /// A directory's part in a clean stop.
     pub fn finish_dir(&mut self, n: usize, d: usize) {
         self.nodes[n].dirs[d].note_marks();
@@ -233,6 +268,7 @@ impl World {
         for log in dir.logs() {
             self.heard((n, d), log.checkpoint(self.schedule.wall_ms()));
         }
+        self.heard((n, d), dir.close_journal());
         self.heard((n, d), dir.save_stop());
     }
 }

@@ -12,6 +12,7 @@ const SEEDS: Range<u64> = 0..600;
 const EXERCISED: &[&str] = &[
     "acknowledged batch",
     "broken connection",
+    "append synced in the journal",
     "crash within an operation",
     "directory revived",
     "disk error",
@@ -26,6 +27,7 @@ const EXERCISED: &[&str] = &[
     "five batches in flight",
     "in-sync set grew",
     "in-sync set shrank",
+    "journal checkpoint",
     "late proposal",
     "log reopened in place",
     "long delay",

@@ -1,8 +1,9 @@
-//! A log directory: its identity, its lock, its marks and the replicas in it.
+//! A log directory: its identity, its lock, its marks, its journal and the replicas in it.
 //!
 //! Invariant: replicas are known by the id in their manifest, never by their folder's name, and a
 //! replica has at most one open log. Every method blocks on the disk unless it says otherwise.
 
+mod journaling;
 pub(crate) mod marks;
 mod moves;
 pub(crate) mod names;
@@ -10,6 +11,7 @@ pub(crate) mod names;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use larch_protocol::{Offset, PartitionId};
@@ -17,9 +19,14 @@ use parking_lot::Mutex;
 
 use crate::disk::{Disk, Open, Space};
 use crate::files::{self, DirLock, Identity, Slots, remove_tree, sync_folder};
+use crate::journal::Journal;
 use crate::log::location::{Location, SEGMENT, parse_segment_file};
-use crate::log::{CacheLimits, Caches, Hints, Log, LogConfig, Manifest, Mark, ReplicaName};
+use crate::log::{
+    CacheLimits, Caches, Generation, Hints, Log, LogConfig, Manifest, Mark, ReplicaName,
+};
 use crate::{IoError, Op, StorageError};
+pub use journaling::Checkpoint;
+use journaling::Journaling;
 use marks::Marks;
 pub use moves::Arrival;
 use names::Folder;
@@ -34,6 +41,12 @@ pub struct LogDir {
     identity: Identity,
     caches: Arc<Caches>,
     lock: Mutex<Option<DirLock>>,
+    /// Held across a group's write and sync, and taken before any other lock.
+    journaling: Mutex<Journaling>,
+    journal_is_due: AtomicBool,
+    journaled_logs_max: usize,
+    /// The highest of any log that has been given up. Its entries may still be in the journal.
+    generation_given_up: Mutex<Generation>,
     /// Held across saving them, and taken before `replicas`.
     marks: Mutex<Marks>,
     /// Never held across I/O.
@@ -50,13 +63,24 @@ struct Held {
 }
 
 impl LogDir {
-    /// Locks the directory, gives it `identity` if it has none, and finds its replicas without
-    /// opening them. The caller has read the identity and decided that it may be used.
+    /// Locks the directory, gives it `identity` if it has none, and replays its journal. It finds
+    /// its replicas without opening them. The caller has read the identity and decided that it may be used.
     pub fn open(
         disk: Arc<dyn Disk>,
         root: &Path,
         identity: Identity,
         limits: CacheLimits,
+    ) -> Result<LogDir, StorageError> {
+        LogDir::reopen(disk, root, identity, limits, &BTreeSet::new())
+    }
+
+    /// As [`LogDir::open`], after reads of the segments in `suspects` have failed.
+    pub fn reopen(
+        disk: Arc<dyn Disk>,
+        root: &Path,
+        identity: Identity,
+        limits: CacheLimits,
+        suspects: &BTreeSet<PathBuf>,
     ) -> Result<LogDir, StorageError> {
         let lock = DirLock::take(&*disk, root)?;
         if let Some(found) = Identity::read(&*disk, root)?.filter(|found| *found != identity) {
@@ -75,7 +99,12 @@ impl LogDir {
         sync_folder(&*disk, root)?;
         let mut marks = Marks::load(&*disk, root, !replicas.is_empty())?;
         marks.retain(|id| replicas.contains_key(&id));
-        Ok(LogDir {
+        let (journal, live, unmarked) = Journal::open(disk.clone(), root, limits.journal)?;
+        let dir = LogDir {
+            journaling: Mutex::new(Journaling::new(journal)),
+            journal_is_due: false.into(),
+            journaled_logs_max: (limits.descriptors / 2).max(8),
+            generation_given_up: Mutex::new(Generation(0)),
             disk,
             root: root.to_owned(),
             identity,
@@ -84,7 +113,19 @@ impl LogDir {
             marks: Mutex::new(marks),
             replicas: Mutex::new(replicas),
             arrivals,
-        })
+        };
+        if let Some((path, flaw)) = unmarked {
+            tracing::warn!("replaying the journal without {}: {flaw}", path.display());
+        }
+        if let Some((path, flaw)) = &live.flaw {
+            let (path, what) = (path.display(), if live.rotten { "damaged" } else { "torn" });
+            tracing::warn!(
+                "the journal is {what} in {path} ({flaw}), so every replica here is in doubt"
+            );
+        }
+        dir.replay(&live, live.flaw.is_some(), |_| true, suspects)?;
+        dir.journaling.lock().journal.close()?;
+        Ok(dir)
     }
 
     /// Makes an empty replica. Its folder's name must be free.
@@ -106,7 +147,8 @@ impl LogDir {
             }
             created => created?,
         }
-        let log = Log::create(self.location(&folder), name.clone(), config, now_ms)?;
+        let generation = Generation::first(now_ms).max(self.generation_given_up.lock().next());
+        let log = Log::create(self.location(&folder), name.clone(), generation, config, now_ms)?;
         sync_folder(&*self.disk, &self.root)?;
         Ok(self.hold(folder, log))
     }
@@ -122,10 +164,13 @@ impl LogDir {
         now_ms: i64,
     ) -> Result<Arc<Log>, StorageError> {
         let Held { folder, log: before, .. } = self.held(id)?;
+        if let Some(before) = &before {
+            assert!(before.check_open().is_err(), "{before:?} is opened twice");
+            self.take_out_of_journal(id)?;
+        }
         let hints = {
             let mut marks = self.marks.lock();
             if let Some(before) = &before {
-                assert!(before.check_open().is_err(), "{before:?} is opened twice");
                 marks.offer_log(before);
             }
             Hints {
@@ -164,12 +209,20 @@ impl LogDir {
 
     /// Closes a replica and keeps its files under another name, which no broker will open.
     pub fn set_aside(&self, id: PartitionId, why: &str) -> Result<(), StorageError> {
+        self.close_whole(id)?;
         self.give_up(id, |folder| set_aside(&*self.disk, &self.root, folder, why))
     }
 
     /// Closes a replica, and removes it if it holds no records or else sets it aside.
     pub fn clear_log(&self, id: PartitionId, why: &str) -> Result<(), StorageError> {
+        self.close_whole(id)?;
         self.give_up(id, |folder| clear_away(&*self.disk, &self.root, folder, why))
+    }
+
+    /// Closes a replica, with all of its durable records in its own files.
+    fn close_whole(&self, id: PartitionId) -> Result<(), StorageError> {
+        self.held(id).ok().and_then(|held| held.log).inspect(|log| log.close());
+        self.take_out_of_journal(id)
     }
 
     /// Writes down how far each open log has been synced, if any has moved.
@@ -253,12 +306,18 @@ impl LogDir {
         if let Some(log) = &held.log {
             log.close();
             log.settle();
+            let mut highest = self.generation_given_up.lock();
+            *highest = log.durable_mark().generation.max(*highest);
         }
+        // No replay may be writing in the folder.
+        let mut journaling = self.journaling.lock();
         // A folder that somebody else has removed is no failure of the disk.
         if files::if_present(rename(&held.folder))?.is_none() {
             self.check_mounted()?;
         }
+        journaling.forget(id);
         self.replicas.lock().remove(&id);
+        drop(journaling);
         self.marks.lock().retain(|kept| kept != id);
         Ok(())
     }
@@ -316,6 +375,9 @@ impl LogDir {
     pub fn close(&self) {
         let _released_last = self.lock.lock().take();
         self.logs().iter().for_each(|log| log.close());
+        if let Some(mut journaling) = self.journaling.try_lock() {
+            journaling.journal.release();
+        }
     }
 }
 

@@ -53,7 +53,7 @@ impl Log {
 
         let header = Header { base_offset, leader_epoch: Some(epoch), ..*batch.header() };
         let (segment, stamp) = (self.segment_for(&header, now_ms)?, header.stamp());
-        let parts = &mut [IoSlice::new(&stamp), IoSlice::new(&batch.bytes()[STAMP_BYTES..])];
+        let parts = [&stamp, &batch.bytes()[STAMP_BYTES..]];
         self.write(&mut producers, &segment, parts, &[header], now_ms)?;
         drop(producers);
         self.notify();
@@ -82,17 +82,20 @@ impl Log {
         &self,
         producers: &mut Producers,
         segment: &Arc<Segment>,
-        parts: &mut [IoSlice<'_>],
+        parts: [&[u8]; 2],
         headers: &[Header],
         now_ms: i64,
     ) -> Result<(), LogError> {
         let file = segment.open().map_err(|cause| self.stumble(cause))?;
-        segment.write(&*file, parts, segment.bytes()).map_err(|cause| self.fail(cause))?;
+        segment
+            .write(&*file, &mut parts.map(IoSlice::new), segment.bytes())
+            .map_err(|cause| self.fail(cause))?;
 
         // A sync may have failed while this was being written.
         self.check_synced()?;
         headers.iter().for_each(|header| producers.record(header, now_ms));
         let (mut view, mut contents) = (self.view.write(), segment.contents.write());
+        view.keep_recent(parts, self.location.caches.journal.append_bytes);
         for header in headers {
             contents.push(view.end.position, header, now_ms);
             view.end.position += header.batch_bytes as u64;
@@ -126,13 +129,13 @@ impl Log {
         Ok(segment)
     }
 
-    /// Whether anything has been written since the last sync. Never waits for the disk.
+    /// Whether anything has been written that is not durable. Never waits for the disk.
     pub fn is_dirty(&self) -> bool {
         let view = self.view.read();
         view.durable != view.end
     }
 
-    /// Makes all that was appended before the call durable.
+    /// Makes all that was appended before the call durable in its segments.
     pub fn sync(&self) -> Result<(), LogError> {
         let _alone = self.syncing.lock();
         self.sync_alone()
@@ -143,7 +146,7 @@ impl Log {
         self.check_open()?;
         let (from, target, segments) = {
             let view = self.view.read();
-            (view.durable, view.end, view.segments_from(view.durable.segment).to_vec())
+            (view.synced, view.end, view.segments_from(view.synced.segment).to_vec())
         };
         if from == target {
             return Ok(());
@@ -158,7 +161,12 @@ impl Log {
             })?;
         }
         self.check_open()?;
-        self.view.write().durable = target;
+        let mut view = self.view.write();
+        (view.synced, view.durable) = (target, view.durable.max(target));
+        if view.durable == view.end {
+            view.recent = Vec::new();
+        }
+        drop(view);
         self.notify();
         Ok(())
     }

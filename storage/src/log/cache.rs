@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::segment::Segment;
+use crate::JournalLimits;
 
 /// What one directory may hold at once.
 #[derive(Clone, Copy, Debug)]
@@ -14,11 +15,13 @@ pub struct CacheLimits {
     pub descriptors: usize,
     /// Memory for the indexes of sealed segments.
     pub index_bytes: usize,
+    /// Its journal.
+    pub journal: JournalLimits,
 }
 
 impl Default for CacheLimits {
     fn default() -> Self {
-        CacheLimits { descriptors: 256, index_bytes: 16 << 20 }
+        CacheLimits { descriptors: 256, index_bytes: 16 << 20, journal: JournalLimits::default() }
     }
 }
 
@@ -26,6 +29,7 @@ impl Default for CacheLimits {
 pub(crate) struct Caches {
     pub(crate) descriptors: Clock,
     pub(crate) indexes: Clock,
+    pub(crate) journal: JournalLimits,
 }
 
 impl Caches {
@@ -33,6 +37,7 @@ impl Caches {
         Arc::new(Caches {
             descriptors: Clock::new(limits.descriptors, Segment::release_descriptor),
             indexes: Clock::new(limits.index_bytes, Segment::release_index),
+            journal: limits.journal,
         })
     }
 }

@@ -2,8 +2,6 @@
 //!
 //! Invariant: nothing is written that recovery would not take for a good batch in its place.
 
-use std::io::IoSlice;
-
 use larch_protocol::batch::{self, BatchError, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
@@ -64,8 +62,7 @@ impl Log {
                     fits
                 };
                 let (now, later) = rest.split_at(rest.iter().take_while(fits).count());
-                let parts = &mut [IoSlice::new(&bytes[..length])];
-                self.write(&mut producers, &segment, parts, now, now_ms)?;
+                self.write(&mut producers, &segment, [&bytes[..length], &[]], now, now_ms)?;
                 (rest, bytes) = (later, &bytes[length..]);
             }
             drop(producers);

@@ -1,7 +1,7 @@
 //! One replica's log: segments of batches, with the epochs and producers that follow from them.
 //!
 //! Invariants:
-//! - `start <= end` and `durable <= end`. Only a truncation lowers any of them.
+//! - `start <= end` and `synced <= durable <= end`. Only a truncation lowers any of them.
 //! - After a failed write or sync no position moves, and nothing is accepted, until the log has
 //!   been opened again. Reads go on.
 //! - Locks are taken in the order `keeper`, `syncing`, `writer`, `view`. Readers take only `view`,
@@ -23,6 +23,7 @@ mod manifest;
 mod producers;
 mod recover;
 mod region;
+mod replay;
 mod scan;
 mod segment;
 mod staging;
@@ -50,6 +51,7 @@ pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaNam
 pub use producers::SequenceError;
 pub(crate) use recover::Hints;
 pub use region::{FileReadError, Region, RegionError};
+pub(crate) use replay::replay;
 pub use staging::Staging;
 pub use standing::Standing;
 
@@ -115,7 +117,7 @@ impl Appended {
 pub struct Positions {
     /// The first offset that may be read.
     pub start: Offset,
-    /// All before this is on the device.
+    /// All before this is on the device, if only in the journal.
     pub durable_end: Offset,
     /// The offset that the next record gets.
     pub end: Offset,
@@ -171,7 +173,12 @@ struct View {
     segments: Vec<Arc<Segment>>,
     start: Offset,
     end: Mark,
+    /// All before this is on the device, in a segment or in the journal.
     durable: Mark,
+    /// All before this is on the device in its segment.
+    synced: Mark,
+    /// The last bytes before `end`, or none.
+    recent: Vec<u8>,
     epochs: EpochCache,
     committed: Offset,
     doubted: bool,

@@ -46,10 +46,11 @@ impl Log {
     pub(crate) fn create(
         location: Arc<Location>,
         replica: ReplicaName,
+        generation: Generation,
         config: LogConfig,
         now_ms: i64,
     ) -> Result<Log, StorageError> {
-        let (start, generation) = (Offset(0), Generation::first(now_ms));
+        let start = Offset(0);
         let segment = Segment::create(&location, start, generation)?;
         let open = segment.extent();
         let manifest = Manifest {
@@ -153,6 +154,8 @@ impl Log {
         config: LogConfig,
     ) -> Log {
         let Manifest { generation, start, doubted, .. } = keeper.manifest;
+        // For a log that is not synced, the directory notes a clean stop instead.
+        let doubted = doubted && config.sync_appends;
         let history = keeper.manifest.history.clone();
         let mut epochs = derived.epochs.state;
         epochs.trim(start);
@@ -172,6 +175,8 @@ impl Log {
                 start,
                 end,
                 durable: end,
+                synced: end,
+                recent: Vec::new(),
                 epochs,
                 committed: start,
                 doubted,

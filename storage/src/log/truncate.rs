@@ -132,7 +132,7 @@ impl Log {
         *producers = picture.producers.clone();
         {
             let mut view = self.view.write();
-            (view.end, view.durable) = (picture.manifest.mark(), picture.manifest.mark());
+            [view.end, view.durable, view.synced] = [picture.manifest.mark(); 3];
             (view.start, view.epochs) = (picture.manifest.start, picture.epochs.clone());
             view.history = picture.manifest.history.clone();
             view.compacted_everywhere = view.compacted_everywhere.min(end);

@@ -49,6 +49,8 @@ pub struct Workers {
     sync: Pool,
     sync_helpers: Pool,
     marks: Pool,
+    /// Runs one checkpoint of the journal at a time, spread over `sync_helpers` too.
+    journal: Pool,
     keeper: Pool,
     writes: writes::Writes,
     room: Room,
@@ -72,6 +74,7 @@ impl Workers {
             sync: Pool::new("larch-sync", 1),
             sync_helpers: Pool::new("larch-sync", 15),
             marks: Pool::new("larch-marks", 1),
+            journal: Pool::new("larch-journal", 1),
             keeper: Pool::new("larch-keeper", 1),
             writes: writes::Writes::new(queue_bytes_max),
             room: Room::new(reserve),
@@ -137,8 +140,10 @@ impl Workers {
         self.pools().iter().all(|pool| pool.is_idle()) && self.disk.is_quiet()
     }
 
-    fn pools(&self) -> [&Pool; 8] {
-        let Workers { write, read, reread, admin, sync, sync_helpers, marks, keeper, .. } = self;
-        [write, read, reread, admin, sync, sync_helpers, marks, keeper]
+    fn pools(&self) -> [&Pool; 9] {
+        let Workers {
+            write, read, reread, admin, sync, sync_helpers, marks, journal, keeper, ..
+        } = self;
+        [write, read, reread, admin, sync, sync_helpers, marks, journal, keeper]
     }
 }

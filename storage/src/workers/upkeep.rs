@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use larch_protocol::{Offset, now_ms};
 use parking_lot::Mutex;
@@ -10,6 +11,9 @@ use super::Workers;
 use crate::LogDir;
 use crate::disk::Space;
 use crate::log::Log;
+
+/// No record stays in the journal alone for much longer, however little is written.
+const JOURNAL_AGE_MAX: Duration = Duration::from_secs(10);
 
 /// How much of a volume appends leave free, for metadata, recovery and deleting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,10 +85,14 @@ impl Workers {
                 workers.watch_room(&dir);
             });
         }
+        let is_old = self.writes.checkpoint_began.lock().elapsed() >= JOURNAL_AGE_MAX;
+        if is_old || dir.journal_needs_checkpoint() {
+            self.checkpoint_soon(dir);
+        }
         if self.keeper.is_idle() {
             let (workers, dir) = (self.clone(), dir.clone());
             self.keeper.spawn(move || {
-                dir.logs().into_iter().for_each(|log| workers.keep(expirable(&log), log));
+                dir.logs().into_iter().for_each(|log| workers.keep(&dir, expirable(&log), log));
             });
         }
     }
@@ -97,6 +105,7 @@ impl Workers {
         self.sync_helpers.for_each(dir.logs(), move |log| {
             let _told = workers.witness.heard(log.checkpoint(now_ms()));
         });
+        let _told = self.witness.heard(dir.close_journal());
         let _told = self.witness.heard(dir.save_stop());
     }
 
@@ -141,7 +150,7 @@ impl Workers {
         }
     }
 
-    fn keep(self: &Arc<Self>, expirable: Option<Offset>, log: Arc<Log>) {
+    fn keep(self: &Arc<Self>, dir: &Arc<LogDir>, expirable: Option<Offset>, log: Arc<Log>) {
         if log.check_open().is_err() {
             return;
         }
@@ -151,7 +160,7 @@ impl Workers {
         let _told = self.witness.heard(log.checkpoint_if_due(now_ms()));
         // A sync that found no descriptor for the folder has left its log dirty.
         if log.config().sync_appends && log.is_dirty() {
-            self.sync_soon(log);
+            self.sync_soon(dir, log);
         }
     }
 }

@@ -13,11 +13,11 @@ use crate::rig::{ROOT, replica};
 /// Two records to a batch and two batches to a segment.
 #[rustfmt::skip]
 const WORKLOAD: &[Step] = &[
-    IDEMPOTENT, Sync, SaveMarks, PLAIN, NewEpoch, IDEMPOTENT, Sync, PLAIN, IDEMPOTENT, Trim(5),
-    NewEpoch, CheckpointIfDue, PLAIN, IDEMPOTENT, Sync, SaveMarks,
+    IDEMPOTENT, Journal, SaveMarks, PLAIN, Journal, NewEpoch, IDEMPOTENT, Sync, PLAIN, Journal,
+    IDEMPOTENT, Trim(5), NewEpoch, CheckpointIfDue, PLAIN, Journal, IDEMPOTENT, Sync, SaveMarks,
     // Inside a segment, and then at the start of one.
-    Truncate(11), IDEMPOTENT, Wait(2_000), PLAIN, IDEMPOTENT, Sync, SaveMarks, Truncate(14),
-    IDEMPOTENT, Retain(10), Checkpoint, PLAIN, Sync, IDEMPOTENT,
+    Truncate(11), IDEMPOTENT, Journal, FreeJournal, Wait(2_000), PLAIN, Journal, IDEMPOTENT, Sync,
+    SaveMarks, Truncate(14), IDEMPOTENT, Journal, Retain(10), Checkpoint, PLAIN, Journal, IDEMPOTENT,
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +71,10 @@ fn run_failing(rig: &mut Rig, steps: &[Step], number: u64, fault: Fault) {
     for &step in steps {
         let outcome = rig.step(step);
         if let Some(positions) = frozen {
-            assert!(outcome.is_err() || !matches!(step, Append(_) | Sync), "{step:?} succeeded");
+            assert!(
+                outcome.is_err() || !matches!(step, Append(_) | Sync | Journal),
+                "{step:?} succeeded"
+            );
             assert_eq!(rig.log.positions(), positions, "{step:?} moved a position");
         } else if hit.get().is_some_and(ends_the_log) {
             frozen = Some(rig.log.positions());
@@ -193,6 +196,22 @@ fn recovery_from_half_a_truncation_can_fail_at_any_operation() {
         rig.disk.kill();
         rig
     });
+}
+
+#[test]
+fn replay_can_fail_at_any_operation() {
+    for torn in [false, true] {
+        fail_every_operation_of_recovery("replay", |seed| {
+            let mut rig = Rig::new(seed, segments_of(4), TINY_CACHES);
+            rig.run(&[[IDEMPOTENT, Journal].repeat(7), vec![SaveMarks, PLAIN]].concat());
+            if torn {
+                rig.disk.fail_from(rig.disk.operations(), libc::EIO);
+                rig.step(Journal).unwrap_err();
+            }
+            rig.disk.power_cut();
+            rig
+        });
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod directory;
 mod following;
+mod journal;
 mod model;
 mod moves;
 mod properties;

@@ -94,6 +94,31 @@ fn random_step(random: &mut fastrand::Rng, end: u64) -> Step {
 }
 
 #[test]
+fn the_journal_replays_nothing_into_a_replica_that_has_left_and_come_back() {
+    let mut rig = Rig::new(0, segments_of(10), TINY_CACHES);
+    rig.run(&[PLAIN, Journal, PLAIN, Journal]);
+    create_folders(&rig.disk, TARGET.as_ref()).unwrap();
+    let mut other = open_target(&rig);
+    for steps in [&[Truncate(0), IDEMPOTENT, Sync][..], &[]] {
+        let (mut staging, mut copier) =
+            (other.stage(arrival()).unwrap().unwrap(), Copier::new(rig.log.clone()));
+        rig.log.freeze().unwrap();
+        while let Some(piece) = copier.read().unwrap() {
+            staging.apply(piece).unwrap();
+        }
+        other.promote(arrival()).unwrap();
+        std::mem::swap(&mut rig.dir, &mut other);
+        other.delete_log(replica(1).id).unwrap();
+        rig.open_log().unwrap();
+        rig.assert_recovered();
+        rig.run(steps);
+    }
+    rig.disk.power_cut();
+    rig.recover();
+    assert_eq!(rig.log.positions().end.0, 2);
+}
+
+#[test]
 fn the_copy_is_the_source_whatever_that_does_between_pieces() {
     for seed in 0..300 {
         let (_case, mut random) = (Case(format!("seed {seed}")), fastrand::Rng::with_seed(seed));

@@ -35,6 +35,8 @@ fn actions() -> impl Strategy<Value = Action> {
         30 => shapes().prop_map(Step::Append),
         3 => Just(Step::NewEpoch),
         2 => Just(Step::Sync),
+        8 => Just(Step::Journal),
+        1 => Just(Step::FreeJournal),
         2 => Just(Step::Checkpoint),
         2 => Just(Step::CheckpointIfDue),
         4 => (0..400i64).prop_map(Step::Wait),
@@ -148,7 +150,7 @@ impl Subject {
     }
 
     fn restart(&mut self, power_cut: bool) {
-        self.rig.run(&[Step::Sync]);
+        self.rig.run(&[Step::Journal]);
         if power_cut {
             self.rig.disk.power_cut()
         } else {

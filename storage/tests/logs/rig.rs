@@ -9,7 +9,7 @@ use larch_storage::disk::sim::SimDisk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::inspect::{self, Problem};
 use larch_storage::log::{CacheLimits, Damage, Log, LogConfig, LogError, ReplicaName};
-use larch_storage::{LogDir, StorageError};
+use larch_storage::{JournalLimits, LogDir, StorageError};
 
 use crate::model::{Model, Shape};
 use crate::warnings;
@@ -17,7 +17,14 @@ use crate::warnings;
 pub const ROOT: &str = "/data";
 pub const IDENTITY: Identity =
     Identity { cluster: ClusterId([1; 16]), node: NodeId(1), dir: DirId([2; 16]) };
-pub const TINY_CACHES: CacheLimits = CacheLimits { descriptors: 1, index_bytes: 1 };
+pub const TINY_CACHES: CacheLimits =
+    CacheLimits { descriptors: 1, index_bytes: 1, journal: TINY_JOURNAL };
+pub const TINY_JOURNAL: JournalLimits = JournalLimits {
+    append_bytes: 3 * SMALL_BYTES,
+    first_file_bytes: 960,
+    files: 3,
+    checkpoint_bytes: 1 << 20,
+};
 pub const PLAIN: Step = Step::Append(Shape::SMALL);
 pub const IDEMPOTENT: Step = Step::Append(Shape { producer: Some(0), ..Shape::SMALL });
 /// The length of a batch of [`Shape::SMALL`].
@@ -49,11 +56,21 @@ pub fn open_dir(disk: &SimDisk, limits: CacheLimits) -> Result<LogDir, StorageEr
     LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), IDENTITY, limits)
 }
 
+pub fn make_durable(dir: &LogDir, log: &Arc<Log>) -> Result<(), LogError> {
+    let mut rest = vec![log.clone()];
+    let journaled = dir.journal(&mut rest, |_, _| true);
+    rest.iter().try_for_each(|log| log.sync())?;
+    Ok(journaled?)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Append(Shape),
     NewEpoch,
     Sync,
+    /// Makes the log durable as a broker does: by the journal, if that takes it.
+    Journal,
+    FreeJournal,
     SaveMarks,
     Checkpoint,
     CheckpointIfDue,
@@ -120,6 +137,11 @@ impl Rig {
             }
             Step::Sync => {
                 log.sync().inspect(|()| assert_eq!(log.positions().durable_end, before.end))
+            }
+            Step::Journal => make_durable(&self.dir, &log)
+                .inspect(|()| assert_eq!(log.positions().durable_end, before.end)),
+            Step::FreeJournal => {
+                self.dir.finish_checkpoint(self.dir.begin_checkpoint()).map_err(LogError::from)
             }
             Step::SaveMarks => self.dir.save_marks().map_err(LogError::from),
             Step::Checkpoint => log.checkpoint(now_ms),
@@ -204,7 +226,7 @@ impl Rig {
 
     /// Checks that the log takes an append which then outlives a power cut.
     pub fn assert_goes_on(&mut self) {
-        self.run(&[IDEMPOTENT, Step::Sync, Step::SaveMarks]);
+        self.run(&[IDEMPOTENT, Step::Journal, Step::SaveMarks]);
         self.disk.power_cut();
         self.recover();
     }

@@ -58,7 +58,8 @@ fn open_dir(disk: &SimDisk, number: u8) -> LogDir {
     let (root, identity) =
         (format!("/dir-{number}"), Identity { dir: DirId([number; 16]), ..IDENTITY });
     create_folders(disk, root.as_ref()).unwrap();
-    let limits = CacheLimits { descriptors: 2, index_bytes: 1 };
+    let journal = larch_storage::JournalLimits { first_file_bytes: 8 << 10, ..Default::default() };
+    let limits = CacheLimits { descriptors: 2, index_bytes: 1, journal };
     LogDir::open(Arc::new(disk.clone()), root.as_ref(), identity, limits).unwrap()
 }
 
@@ -100,6 +101,8 @@ impl Rig {
         let batch = admit(builder.build(codec, stamp), &Rules::ANY, self.now_ms).unwrap();
         let base = self.log.append(&batch, self.epoch, self.now_ms).unwrap().base.0;
         assert_eq!(base, self.end());
+        // So that a crash finds entries for segments that have been compacted since.
+        crate::rig::make_durable(&self.dir, &self.log).unwrap();
         self.sent.push(Sent { base, epoch: self.epoch, entries, batch });
     }
 
