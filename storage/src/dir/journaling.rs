@@ -178,6 +178,7 @@ impl LogDir {
                 let pieces = live.pieces.get(&name.id).map_or(&[][..], Vec::as_slice);
                 let end = replay(&self.location(folder), pieces, doubt, suspects)?;
                 let mut marks = self.marks.lock();
+                marks.replayed.extend(end.map(|_| name.id));
                 // Where the marks are lost, more may have been synced than the journal can tell.
                 if let Some(end) = end.filter(|_| !marks.lost) {
                     marks.offer(name.id, end, Offset(0));

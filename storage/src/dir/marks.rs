@@ -65,6 +65,8 @@ pub(super) struct Marks {
     pub(super) lost: bool,
     /// The logs that the last process stopped cleanly, until each is opened.
     pub(super) stopped: BTreeSet<PartitionId>,
+    /// The logs that the journal was replayed into, until each is opened.
+    pub(super) replayed: BTreeSet<PartitionId>,
 }
 
 impl Marks {
@@ -97,7 +99,7 @@ impl Marks {
             None if !stopped.is_empty() => slots.store_both(disk, root, &file)?,
             None => {}
         }
-        Ok(Marks { slots, file, unsaved: false, lost, stopped })
+        Ok(Marks { slots, file, unsaved: false, lost, stopped, replayed: BTreeSet::new() })
     }
 
     pub(super) fn get(&self, id: PartitionId) -> Option<Mark> {
@@ -139,6 +141,7 @@ impl Marks {
     pub(super) fn retain(&mut self, keep: impl Fn(PartitionId) -> bool) {
         let before = self.file.marks.len();
         self.stopped.retain(|&id| keep(id));
+        self.replayed.retain(|&id| keep(id));
         self.file.marks.retain(|&id, _| keep(id));
         self.unsaved |= self.file.marks.len() < before;
     }

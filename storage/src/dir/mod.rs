@@ -178,11 +178,13 @@ impl LogDir {
                 committed: marks.committed(id),
                 mark_is_exact: before.is_some(),
                 marks_lost: marks.lost && marks.get(id).is_none(),
+                replayed: marks.replayed.contains(&id),
                 suspects,
             }
         };
         before.as_deref().inspect(|before| before.settle());
         let log = Log::open(self.location(&folder), &hints, config, now_ms)?;
+        self.marks.lock().replayed.remove(&id);
         let whole = match &before {
             Some(before) => !before.is_doubted() && log.positions().end >= before.positions().end,
             None => self.marks.lock().stopped.remove(&id),

@@ -36,6 +36,8 @@ pub(crate) struct Hints<'a> {
     pub(crate) mark_is_exact: bool,
     /// Whether its marks were lost, so that a missing one means nothing.
     pub(crate) marks_lost: bool,
+    /// Whether the journal was replayed into it. A sync of its last segment may have failed.
+    pub(crate) replayed: bool,
     /// Segments or indexes in which a read has failed. Their segments are read whole, and what
     /// still fails is damage.
     pub(crate) suspects: &'a BTreeSet<PathBuf>,

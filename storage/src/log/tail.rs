@@ -74,7 +74,7 @@ impl<'a> Tail<'a> {
             let next = later.last().copied();
             let settled = self.segment(&mut last, next)?;
             if next != Some(last.extent.end) {
-                break settled;
+                break settled && !self.hints.replayed;
             }
             let following = Contents::empty(last.extent.end, manifest.generation);
             recovered.push(Segment::new(location, std::mem::replace(&mut last, following)));

@@ -252,7 +252,7 @@ fn a_missing_file_puts_every_replica_in_doubt() {
 #[test]
 fn neither_a_stale_group_nor_one_inside_a_record_is_replayed() {
     // A group from another journal, with a later number, for the same place in the same log.
-    let mut other = roomy(&[[PLAIN, Journal, FreeJournal].repeat(9), vec![]].concat());
+    let other = roomy(&[PLAIN, Journal, FreeJournal].repeat(9));
     put(&other.log, b"forged");
     let start = place_of(&other, 8) + SMALL_BYTES;
     other.dir.journal(&mut vec![other.log.clone()], |_, _| true).unwrap();
@@ -369,7 +369,7 @@ fn a_failed_sync_of_a_segment_loses_nothing_that_the_journal_had() {
         } else {
             rig.open_log().unwrap();
         }
-        assert_eq!(floor(&rig), 2);
+        assert_eq!((floor(&rig), rig.bases()), (2, vec![0, 4]), "it goes on in a new file");
         rig.disk.power_cut();
         rig.recover();
     }

@@ -56,9 +56,10 @@ pub fn open_dir(disk: &SimDisk, limits: CacheLimits) -> Result<LogDir, StorageEr
     LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), IDENTITY, limits)
 }
 
+/// The journal gets no file of the default size, which would take a simulated disk long to fill.
 pub fn make_durable(dir: &LogDir, log: &Arc<Log>) -> Result<(), LogError> {
     let mut rest = vec![log.clone()];
-    let journaled = dir.journal(&mut rest, |_, _| true);
+    let journaled = dir.journal(&mut rest, |bytes, _| bytes <= 64 << 10);
     rest.iter().try_for_each(|log| log.sync())?;
     Ok(journaled?)
 }

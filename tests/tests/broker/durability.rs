@@ -13,9 +13,9 @@ const WRITES: usize = 100;
 const PAGE_CACHE: &str = r#"storage.durability = "page-cache""#;
 
 /// Writes batches one after another with `acks=all`. Going by the system calls, returns how many
-/// were answered before the segment had been synced as many times.
+/// were answered before as many had been synced, in the segment or in the journal.
 fn answered_before_their_sync(setup: LarchBuilder, configs: &[(&str, &str)]) -> usize {
-    let (mut socket, mut segment) = (String::new(), String::new());
+    let [mut socket, mut segment, mut journal] = [(); 3].map(|()| String::new());
     let calls = trace(setup, "/write|send|sync", |larch| {
         with_topic(larch, "t", configs);
         let mut producer = larch.connect();
@@ -24,17 +24,22 @@ fn answered_before_their_sync(setup: LarchBuilder, configs: &[(&str, &str)]) -> 
         }
         socket = traced_socket(&producer);
         segment = larch.segments("t", 0)[0].display().to_string();
+        journal = larch.log_dirs()[0].join("journal/0").display().to_string();
     });
 
     let (mut dirty, mut synced, mut answered, mut early) = (false, 0, 0, 0);
+    let mut copied = false;
     for call in &calls {
         if call.contains(&socket) {
             answered += 1;
             early += usize::from(answered > synced);
-        } else if call.contains(&segment) {
-            let is_sync = call.contains("sync(");
-            synced += usize::from(is_sync && dirty);
-            dirty = !is_sync;
+        } else if call.contains(&segment) && !call.contains("sync(") {
+            dirty = true;
+        } else if call.contains(&journal) && !call.contains("sync(") {
+            copied = dirty;
+        } else if call.contains(&segment) || call.contains(&journal) && copied {
+            synced += usize::from(dirty);
+            (dirty, copied) = (false, false);
         }
     }
     assert_eq!(answered, WRITES);

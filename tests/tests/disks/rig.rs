@@ -20,6 +20,8 @@ pub const SICK: &str = "sick";
 pub const WELL: &str = "well";
 /// The pattern for the segments of [`SICK`].
 pub const SEGMENTS: &str = "sick-0/*.log";
+/// The file in which a light load of small appends is synced.
+pub const JOURNAL: &str = "journal/0";
 /// How the system words EIO.
 pub const EIO: &str = "Input/output error";
 

@@ -10,10 +10,35 @@ use larch_tests::raw::{Connection, batch, records_in};
 use larch_tests::{Broker, Run, program, wait_until};
 use nix::errno::Errno;
 
-use crate::faultfs::{Fault, Op};
+use crate::faultfs::{Fault, FaultFs, Op};
 use crate::observe::Observe;
 use crate::records::*;
-use crate::rig::{EIO, Rig, SEGMENTS, SICK};
+use crate::rig::{EIO, JOURNAL, Rig, SEGMENTS, SICK, patient_broker};
+use Route::{InPlace, Journal};
+
+/// Where a batch is made durable, which its size decides.
+#[derive(Clone, Copy)]
+enum Route {
+    InPlace,
+    Journal,
+}
+
+impl Route {
+    fn files(self) -> &'static str {
+        match self {
+            Route::InPlace => SEGMENTS,
+            Route::Journal => JOURNAL,
+        }
+    }
+
+    /// One batch is too large for the journal, or thirty are small enough.
+    fn records(self) -> i64 {
+        match self {
+            Route::InPlace => 130,
+            Route::Journal => 2,
+        }
+    }
+}
 
 /// Producers that keep batches in flight, and remember what was acknowledged.
 struct Producers {
@@ -21,21 +46,30 @@ struct Producers {
     /// Each batch's connection and values, oldest first.
     in_flight: Vec<(usize, Vec<String>)>,
     sent: i64,
+    records: i64,
     acknowledged: BTreeMap<i64, String>,
 }
 
 impl Producers {
-    fn connect(rig: &Rig) -> Producers {
+    fn connect(rig: &Rig, route: Route) -> Producers {
         let connections = (0..3).map(|_| rig.larch.connect()).collect();
-        Producers { connections, in_flight: Vec::new(), sent: 0, acknowledged: BTreeMap::new() }
+        let records = route.records();
+        Producers {
+            connections,
+            in_flight: Vec::new(),
+            sent: 0,
+            records,
+            acknowledged: BTreeMap::new(),
+        }
     }
 
     /// Sends so many batches on each connection.
     fn send(&mut self, batches: usize) {
         for at in (0..self.connections.len()).cycle().take(batches * self.connections.len()) {
-            let values: Vec<_> = (self.sent..self.sent + 20).map(|n| value(-1 - n)).collect();
+            let values: Vec<_> =
+                (self.sent..self.sent + self.records).map(|n| value(-1 - n)).collect();
             send_batch(&mut self.connections[at], SICK, batch(&values));
-            self.sent += 20;
+            self.sent += self.records;
             self.in_flight.push((at, values));
         }
     }
@@ -82,13 +116,13 @@ impl Producers {
 }
 
 /// Lets `fault` hit a call of kind `op` while further batches are queued behind it.
-fn fail_under_load(rig: &Rig, op: Op, fault: Fault) -> Producers {
-    let mut producers = Producers::connect(rig);
+fn fail_under_load(rig: &Rig, route: Route, op: Op, fault: Fault) -> Producers {
+    let mut producers = Producers::connect(rig, route);
     producers.send(5);
     assert_eq!(producers.collect(), 15);
 
     let produces = || rig.larch.metric("larch_requests_total", &[("api", "Produce")]).unwrap();
-    let (hang, before) = (rig.disk.inject(Fault::hang(&[op], SEGMENTS)), produces());
+    let (hang, before) = (rig.disk.inject(Fault::hang(&[op], route.files())), produces());
     producers.send(5);
     rig.disk.wait_hit(hang);
     wait_until("the batches to be queued", || produces() == before + 15.0);
@@ -110,15 +144,19 @@ fn assert_recovered(mut rig: Rig, mut producers: Producers) {
     Command::new(program("larch-broker")).arg("verify").arg(rig.sick_dir()).run().success();
 }
 
-fn the_writer_fails_closed(op: Op, verb: &str, fault: Fault) {
+fn the_writer_fails_closed(route: Route, op: Op, verb: &str, fault: Fault) {
     let rig = Rig::setup().filled();
-    let mut producers = fail_under_load(&rig, op, fault);
+    let mut producers = fail_under_load(&rig, route, op, fault);
     producers.send(5);
     assert_eq!(producers.collect(), 0, "an append succeeded after the failure");
     let reason = rig.wait_offline(verb);
-    let head = format!("cannot {verb} {}", rig.segment(0).display());
+    let file = match route {
+        Route::InPlace => rig.segment(0),
+        Route::Journal => rig.sick_dir().join(JOURNAL),
+    };
+    let head = format!("cannot {verb} {}", file.display());
     assert!(reason.starts_with(&head) && reason.contains(EIO), "{reason}");
-    assert_eq!(rig.disk.count(&[op], SEGMENTS).calls, 0, "it tried to {verb} again");
+    assert_eq!(rig.disk.count(&[op], route.files()).calls, 0, "it tried to {verb} again");
 
     rig.bring_online();
     assert_recovered(rig, producers);
@@ -126,24 +164,41 @@ fn the_writer_fails_closed(op: Op, verb: &str, fault: Fault) {
 
 #[test]
 fn a_partial_write_fails_the_writer_closed_and_is_offline() {
-    the_writer_fails_closed(Op::Write, "write", Fault::partial_write(SEGMENTS, 5000, Errno::EIO));
+    the_writer_fails_closed(
+        InPlace,
+        Op::Write,
+        "write",
+        Fault::partial_write(SEGMENTS, 5000, Errno::EIO),
+    );
 }
 
 #[test]
 fn a_failed_sync_fails_the_writer_closed_and_is_offline() {
-    the_writer_fails_closed(Op::Sync, "sync", Fault::eio(&[Op::Sync], SEGMENTS).times(1));
+    the_writer_fails_closed(InPlace, Op::Sync, "sync", Fault::eio(&[Op::Sync], SEGMENTS).times(1));
 }
 
-fn the_writer_recovers_unaided(op: Op, fault: Fault) {
+#[test]
+fn a_failed_write_or_sync_of_the_journal_fails_the_writer_closed_and_is_offline() {
+    the_writer_fails_closed(
+        Journal,
+        Op::Write,
+        "write",
+        Fault::partial_write(JOURNAL, 500, Errno::EIO),
+    );
+    the_writer_fails_closed(Journal, Op::Sync, "sync", Fault::eio(&[Op::Sync], JOURNAL).times(1));
+}
+
+fn the_writer_recovers_unaided(route: Route, op: Op, fault: Fault) {
     let rig = Rig::setup().filled();
-    let mut producers = fail_under_load(&rig, op, fault);
+    let mut producers = fail_under_load(&rig, route, op, fault);
     assert_eq!(producers.collect(), 0, "an append succeeded after the failure");
     wait_until("writes to resume", || {
         producers.send(1);
         producers.collect() == 3
     });
     rig.larch.assert_no_errors();
-    let refused_from = *producers.acknowledged.keys().nth(299).unwrap() + 1;
+    let refused_from =
+        *producers.acknowledged.keys().nth(15 * route.records() as usize - 1).unwrap() + 1;
     let resumed_from = producers.acknowledged.range(refused_from..).next().unwrap().0;
     assert!(rig.disk.backing(rig.segment(*resumed_from)).exists(), "it went on in the old file");
     assert_recovered(rig, producers);
@@ -151,23 +206,31 @@ fn the_writer_recovers_unaided(op: Op, fault: Fault) {
 
 #[test]
 fn a_partial_write_for_lack_of_room_fails_the_writer_closed_until_it_has_recovered() {
-    the_writer_recovers_unaided(Op::Write, Fault::partial_write(SEGMENTS, 5000, Errno::ENOSPC));
+    the_writer_recovers_unaided(
+        InPlace,
+        Op::Write,
+        Fault::partial_write(SEGMENTS, 5000, Errno::ENOSPC),
+    );
 }
 
 #[test]
 fn a_sync_that_fails_for_lack_of_room_fails_the_writer_closed_until_it_has_recovered() {
-    the_writer_recovers_unaided(
-        Op::Sync,
-        Fault::fail(&[Op::Sync], SEGMENTS, Errno::ENOSPC).times(1),
-    );
+    for route in [InPlace, Journal] {
+        let failure = Fault::fail(&[Op::Sync], route.files(), Errno::ENOSPC).times(1);
+        the_writer_recovers_unaided(route, Op::Sync, failure);
+    }
 }
 
 /// The directory's state does not change here, so only the writer itself can refuse what is queued.
 #[test]
 fn a_write_or_sync_that_fails_for_lack_of_memory_fails_the_writer_closed_too() {
-    the_writer_recovers_unaided(Op::Write, Fault::partial_write(SEGMENTS, 5000, Errno::ENOMEM));
+    the_writer_recovers_unaided(
+        InPlace,
+        Op::Write,
+        Fault::partial_write(SEGMENTS, 5000, Errno::ENOMEM),
+    );
     let failure = Fault::fail(&[Op::Sync], SEGMENTS, Errno::ENOMEM).times(1);
-    the_writer_recovers_unaided(Op::Sync, failure);
+    the_writer_recovers_unaided(InPlace, Op::Sync, failure);
 }
 
 #[test]
@@ -176,7 +239,7 @@ fn bytes_that_a_failed_sync_left_in_the_cache_never_count_as_durable() {
     let length = || fs::metadata(rig.disk.backing(rig.segment(0))).unwrap().len();
     let synced = length();
     rig.disk.inject(Fault::eio(&[Op::Sync], SEGMENTS).times(1));
-    let refused = rig.larch.connect().produce(SICK, 0, batch(["in the cache alone"]));
+    let refused = rig.larch.connect().produce(SICK, 0, batch(vec!["in the cache alone"; 5000]));
     assert_eq!(refused, Err(ErrorCode::KAFKA_STORAGE_ERROR));
     assert!(length() > synced);
 
@@ -186,6 +249,41 @@ fn bytes_that_a_failed_sync_left_in_the_cache_never_count_as_durable() {
     append(&rig.larch, SICK, RECORDS..RECORDS + BATCH);
     rig.cut_power_and_restart();
     assert_serves(&rig.larch, SICK, 0..RECORDS + BATCH);
+}
+
+#[test]
+fn small_appends_to_a_busy_and_a_quiet_directory_outlive_a_power_cut_just_after_a_checkpoint() {
+    let disk = FaultFs::mount();
+    let dirs = ["busy", "quiet"].map(|name| disk.path().join(name));
+    let mut larch = patient_broker().log_dirs(dirs.clone()).start();
+    let mut connection = larch.connect();
+    let mut topics = ["a", "b"];
+    topics.iter().for_each(|topic| connection.create_topic(topic, 1, &[]));
+    topics.sort_by_key(|topic| !dirs[0].join(format!("{topic}-0")).exists());
+    let [busy, quiet] = topics;
+    assert!(dirs[1].join(format!("{quiet}-0")).exists());
+
+    let mut ends = [0, 0];
+    let mut write = |at: usize, records| {
+        let offsets = ends[at]..ends[at] + records;
+        assert_eq!(connection.produce(topics[at], 0, batch_for(offsets)), Ok(ends[at]));
+        ends[at] += records;
+    };
+    // The first group makes the journal, and its mark. A checkpoint is the next to write that.
+    (0..2).for_each(|at| write(at, 1));
+    disk.reset_counts();
+    let checkpoints = |dir| disk.count(&[Op::Sync], &format!("{dir}/*.log")).calls;
+    wait_until("a checkpoint", || {
+        write(0, 100);
+        checkpoints("busy") > 0 && disk.count(&[Op::Sync], "busy/journal/mark.*").calls > 0
+    });
+    (0..2).for_each(|at| write(at, 1));
+    larch.kill();
+    assert!(disk.cut_power_keeping(0.0) > 0, "the segments held everything");
+    disk.clear_all();
+    larch.restart();
+    assert_serves(&larch, busy, 0..ends[0]);
+    assert_serves(&larch, quiet, 0..ends[1]);
 }
 
 #[test]
@@ -225,7 +323,8 @@ fn a_deletion_that_fails_is_offline_and_is_finished_when_the_directory_returns()
         rig.wait_offline(verb);
         rig.bring_online();
         wait_until("the replica's folder to go", || {
-            fs::read_dir(rig.disk.backing("")).unwrap().all(|it| !it.unwrap().path().is_dir())
+            let mut left = fs::read_dir(rig.disk.backing("")).unwrap().map(|it| it.unwrap().path());
+            left.all(|it| !it.is_dir() || it.ends_with("journal"))
         });
     }
 }

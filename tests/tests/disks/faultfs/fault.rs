@@ -51,7 +51,8 @@ pub(super) enum Action {
     Hang,
 }
 
-/// A fault. In its pattern `*` stands for any text, slashes included; the root's path is empty.
+/// A fault. In its pattern `*` stands for any text, slashes included, and `|` parts
+/// alternatives; the root's path is empty.
 #[derive(Clone, Debug)]
 pub struct Fault {
     ops: Vec<Op>,
@@ -107,6 +108,9 @@ impl Fault {
 }
 
 pub(super) fn matches(pattern: &str, path: &str) -> bool {
+    if pattern.contains('|') {
+        return pattern.split('|').any(|alternative| matches(alternative, path));
+    }
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == path };
     path.strip_prefix(head).is_some_and(|rest| {
         (0..=rest.len()).any(|skip| rest.get(skip..).is_some_and(|rest| matches(tail, rest)))

@@ -132,6 +132,6 @@ fn no_acknowledged_commit_is_lost_when_the_coordinator_is_killed() {
 #[test]
 fn no_acknowledged_commit_is_lost_when_the_coordinators_disk_fails() {
     strike_during_commits(|_, disk| {
-        disk.wait_hit(disk.inject(Fault::eio(&[Op::Sync], "__consumer_offsets-*/*.log")));
+        disk.wait_hit(disk.inject(Fault::eio(&[Op::Sync], "__consumer_offsets-*/*.log|journal/*")));
     });
 }

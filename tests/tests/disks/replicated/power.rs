@@ -64,7 +64,9 @@ impl Machines {
                 pairs.all(|(now, before)| now.load(SeqCst) >= before + 20 * BATCH).then_some(())
             });
             let held = wait_within(PATIENCE, || {
-                let hang = |disk: &FaultFs| disk.inject(Fault::hang(&[Op::Sync], "*.log"));
+                let hang = |disk: &FaultFs| {
+                    disk.inject(Fault::hang(&[Op::Sync], "*.log|logs/journal/0|logs/journal/1"))
+                };
                 let syncs: Vec<_> = self.disks.iter().map(|disk| (disk, hang(disk))).collect();
                 let all_held =
                     || syncs.iter().all(|&(disk, rule)| disk.held(rule) > 0).then_some(());
