@@ -62,7 +62,8 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
         let cause = std::io::Error::other("it has no identity; give one of the broker's log_dirs");
         return Err(crate::Op::Open.on(root)(cause).into());
     }
-    let (_, live, unmarked) = Journal::open(disk.clone(), root, Default::default())?;
+    let (_, live, unmarked) =
+        Journal::open(disk.clone(), root, Default::default(), &Default::default())?;
     let rot = live.flaw.clone().filter(|_| live.rotten);
     let flaws = [identity_slots.flaw(root, 1), mark_slots.flaw(root, 1), unmarked, rot];
     let flaws = flaws.into_iter().flatten();

@@ -82,8 +82,7 @@ impl LogDir {
 
         let (mut rest, mut outcome) = (&pieces[..], Ok(()));
         while !rest.is_empty() && outcome.is_ok() {
-            let may_grow = |bytes, all| may_grow(bytes, all) && self.check_mounted().is_ok();
-            let room = state.journal.make_room(rest, may_grow);
+            let room = state.journal.make_room(rest, &may_grow, || self.check_mounted().is_ok());
             let Ok(count @ 1..) = room else {
                 outcome = room.map(drop);
                 break;
@@ -173,12 +172,12 @@ impl LogDir {
         let is_due = |id| wanted(id) && (doubt || live.pieces.contains_key(&id));
         let due =
             Vec::from_iter(self.replicas.lock().values().filter(|it| is_due(it.name.id)).cloned());
-        let replay_some = |some: &[Held]| {
+        let replay_some = |some: &[Held]| -> Result<(), StorageError> {
             some.iter().try_for_each(|Held { name, folder, .. }| {
                 let pieces = live.pieces.get(&name.id).map_or(&[][..], Vec::as_slice);
                 let end = replay(&self.location(folder), pieces, doubt, suspects)?;
                 let mut marks = self.marks.lock();
-                marks.replayed.extend(end.map(|_| name.id));
+                marks.replayed.extend((doubt || end.is_some()).then_some(name.id));
                 // Where the marks are lost, more may have been synced than the journal can tell.
                 if let Some(end) = end.filter(|_| !marks.lost) {
                     marks.offer(name.id, end, Offset(0));
@@ -199,6 +198,13 @@ impl LogDir {
                     Err(_) => replay_some(share),
                 })
             })
-        })
+        })?;
+        // Once the journal is freed, only the marks can tell a lost group's hole from a torn tail.
+        let mut marks = self.marks.lock();
+        if !marks.lost && !due.is_empty() {
+            self.check_mounted()?;
+            marks.save(&*self.disk, &self.root)?;
+        }
+        Ok(())
     }
 }

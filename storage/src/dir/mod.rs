@@ -74,7 +74,7 @@ impl LogDir {
         LogDir::reopen(disk, root, identity, limits, &BTreeSet::new())
     }
 
-    /// As [`LogDir::open`], after reads of the segments in `suspects` have failed.
+    /// As [`LogDir::open`], after reads of the files in `suspects` have failed.
     pub fn reopen(
         disk: Arc<dyn Disk>,
         root: &Path,
@@ -99,7 +99,8 @@ impl LogDir {
         sync_folder(&*disk, root)?;
         let mut marks = Marks::load(&*disk, root, !replicas.is_empty())?;
         marks.retain(|id| replicas.contains_key(&id));
-        let (journal, live, unmarked) = Journal::open(disk.clone(), root, limits.journal)?;
+        let (journal, live, unmarked) =
+            Journal::open(disk.clone(), root, limits.journal, suspects)?;
         let dir = LogDir {
             journaling: Mutex::new(Journaling::new(journal)),
             journal_is_due: false.into(),

@@ -14,6 +14,9 @@ use std::path::Path;
 
 pub use real::RealDisk;
 
+/// A disk fails by the block, so this is how much one bad spot costs.
+pub(crate) const BLOCK_BYTES: u64 = 4096;
+
 /// How to open a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Open {

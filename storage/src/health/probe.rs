@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::disk::{Disk, Open};
 use crate::files::{if_present, read_whole, write_all_at};
 use crate::log::location::SEGMENT;
-use crate::{IoError, Op, Trouble};
+use crate::{IoError, Op, Trouble, journal};
 
 const NAME: &str = "probe.tmp";
 const BYTES: usize = 4096;
@@ -39,7 +39,7 @@ pub fn drop_unreadable(disk: &dyn Disk, suspects: &BTreeSet<PathBuf>) -> Result<
             Some(SEGMENT) => false,
             Some("0") => read(&path.with_extension("1")).is_ok(),
             Some("1") => read(&path.with_extension("0")).is_ok(),
-            _ => true,
+            _ => !journal::holds_groups(path),
         };
         let unreadable = |error: IoError| error.op == Op::Read && error.trouble() == Trouble::Disk;
         if replaceable && read(path).is_err_and(unreadable) {

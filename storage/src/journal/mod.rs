@@ -11,6 +11,7 @@
 mod format;
 mod read;
 
+use std::collections::BTreeSet;
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -56,6 +57,11 @@ fn file(folder: &Path, number: usize) -> PathBuf {
     folder.join(number.to_string())
 }
 
+/// Whether this file holds groups, which nothing can rebuild.
+pub(crate) fn holds_groups(path: &Path) -> bool {
+    path.extension().is_none() && path.parent().is_some_and(|folder| folder.ends_with(FOLDER))
+}
+
 #[derive(Debug)]
 pub(crate) struct Journal {
     disk: Arc<dyn Disk>,
@@ -95,11 +101,12 @@ impl Journal {
         disk: Arc<dyn Disk>,
         root: &Path,
         limits: JournalLimits,
+        suspects: &BTreeSet<PathBuf>,
     ) -> Result<(Journal, Live, Option<(PathBuf, Flaw)>), StorageError> {
         let folder = root.join(FOLDER);
         let (slots, note) = Slots::<Note>::load(&*disk, &folder, Note::NAME)?;
         let note = note.filter(Note::is_sound);
-        let live = read::live(&*disk, &folder, note.as_ref())?;
+        let live = read::live(&*disk, &folder, note.as_ref(), suspects)?;
         let is_unused = note.is_none() && read::list(&*disk, &folder)?.is_empty();
         let flaw = slots.flaw(&folder, 1).filter(|_| !is_unused);
         // After a crash, nobody knows whether a sync of these files had failed.
@@ -132,15 +139,17 @@ impl Journal {
 
     /// The groups above the floor, from the device.
     pub fn read_back(&self) -> Result<Live, StorageError> {
-        read::live(&*self.disk, &self.folder, Some(&self.note))
+        read::live(&*self.disk, &self.folder, Some(&self.note), &BTreeSet::new())
     }
 
     /// Makes room for a group of some of `pieces`, and returns how many of the first it can take:
-    /// none if it is full. `may_grow` is asked with a new file's length, and with that of them all.
+    /// none if it is full. `may_grow` is asked with a new file's length, and with that of them all,
+    /// and `is_mounted` before any file is opened.
     pub fn make_room(
         &mut self,
         pieces: &[Piece],
         may_grow: impl FnOnce(u64, u64) -> bool,
+        is_mounted: impl FnOnce() -> bool,
     ) -> Result<usize, IoError> {
         let fitting = |room: u64| {
             let mut left = room.checked_sub(2 * GROUP_BYTES_MAX);
@@ -165,7 +174,7 @@ impl Journal {
         let is_new = number == sizes.len();
         let may_make =
             || number < self.limits.files && may_grow(size, sizes.iter().sum::<u64>() + size);
-        if fitting(size) == 0 || is_new && !may_make() {
+        if fitting(size) == 0 || is_new && !may_make() || !is_mounted() {
             return Ok(0);
         }
         let (run, path) = (self.begin()?, file(&self.folder, number));

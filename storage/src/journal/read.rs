@@ -2,7 +2,7 @@
 //!
 //! Invariant: unless a flaw is reported, every group that was ever synced and not freed is found.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -10,12 +10,12 @@ use larch_protocol::PartitionId;
 use serde_json::{Value, json};
 
 use super::format::{FILE_BYTES_MAX, Group, Note, Piece, Run, parse};
-use crate::disk::{Disk, Open};
+use crate::disk::{BLOCK_BYTES, Disk, Open};
 use crate::files::{self, Flaw, Format, if_present, read_exact_at};
 use crate::{IoError, Op, StorageError, Trouble};
 
-const BLOCK_BYTES: usize = 4096;
-/// More than this is a failing disk, which may yet recover, and not a bad spot.
+/// More than this is a failing disk, which may yet recover, and not a bad spot. A suspect has
+/// had that chance.
 const BAD_BLOCKS_MAX: usize = 16;
 
 /// What a journal holds above its floor.
@@ -43,6 +43,7 @@ pub(super) fn live(
     disk: &dyn Disk,
     folder: &Path,
     note: Option<&Note>,
+    suspects: &BTreeSet<PathBuf>,
 ) -> Result<Live, StorageError> {
     let numbers = match note {
         Some(Note { run: None, floor, .. }) => return Ok(Live { next: *floor, ..Live::default() }),
@@ -51,7 +52,7 @@ pub(super) fn live(
     };
     let mut contents = Vec::new();
     for path in numbers.into_iter().map(|number| super::file(folder, number)) {
-        contents.push((read_forgiving(disk, &path)?, path));
+        contents.push((read_forgiving(disk, &path, suspects.contains(&path))?, path));
     }
     let firsts =
         contents.iter().filter_map(|(bytes, _)| Some(files::decode::<Group>(bytes).ok()?.0));
@@ -122,7 +123,7 @@ fn walk(
 
 /// Reads past the cache, where a group whose sync failed looks as good as any. A missing file is
 /// empty, and a block that cannot be read is zeros.
-fn read_forgiving(disk: &dyn Disk, path: &Path) -> Result<Bytes, IoError> {
+fn read_forgiving(disk: &dyn Disk, path: &Path, suspect: bool) -> Result<Bytes, IoError> {
     let opened = if_present(disk.open(path, Open::ReadUncached).map_err(Op::Open.on(path)))?;
     let Some(file) = opened else { return Ok(Bytes::new()) };
     let mut bytes = vec![0; file.size().map_err(Op::Stat.on(path))?.min(FILE_BYTES_MAX) as usize];
@@ -130,11 +131,13 @@ fn read_forgiving(disk: &dyn Disk, path: &Path) -> Result<Bytes, IoError> {
         Err(error) if error.trouble() == Trouble::Disk => {}
         done => return done.map(|()| bytes.into()),
     }
-    let (blocks, mut bad) = (bytes.len().div_ceil(BLOCK_BYTES), 0);
-    for (at, block) in bytes.chunks_mut(BLOCK_BYTES).enumerate() {
-        if let Err(error) = read_exact_at(&*file, path, block, (at * BLOCK_BYTES) as u64) {
+    let (blocks, mut bad) = (bytes.len().div_ceil(BLOCK_BYTES as usize), 0);
+    for (at, block) in bytes.chunks_mut(BLOCK_BYTES as usize).enumerate() {
+        if let Err(error) = read_exact_at(&*file, path, block, at as u64 * BLOCK_BYTES) {
             bad += 1;
-            if error.trouble() != Trouble::Disk || bad > BAD_BLOCKS_MAX || bad == blocks {
+            if error.trouble() != Trouble::Disk
+                || !suspect && (bad > BAD_BLOCKS_MAX || bad == blocks)
+            {
                 return Err(error);
             }
             block.fill(0);

@@ -10,12 +10,11 @@ use larch_protocol::batch::{CHECKED_FROM, HEADER_BYTES, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
 use super::manifest::{Cause, Damage};
-use crate::disk::File;
+use crate::disk::{BLOCK_BYTES, File};
 use crate::files::read_exact_at;
 use crate::{IoError, Op, Trouble};
 
 const WINDOW_BYTES: u64 = 1 << 20;
-const BLOCK_BYTES: u64 = 4096;
 
 /// A place between two batches of a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -147,7 +147,9 @@ impl<'a> Tail<'a> {
         };
         // A mark or a file's name that contradicts the manifest takes no offset back.
         if durable != contents.cursor() && durable.offset >= contents.extent.end {
-            self.walk(contents, Open::Read, Ground::Durable { end: durable, epoch: mark.epoch })?;
+            // What only the journal had made durable may have been in a file whose sync failed.
+            let mode = if self.hints.replayed { Open::ReadUncached } else { Open::Read };
+            self.walk(contents, mode, Ground::Durable { end: durable, epoch: mark.epoch })?;
         }
         if size <= durable.position && followed.is_none() {
             return Ok(found_size == Some(durable.position));

@@ -7,7 +7,7 @@ use larch_protocol::batch::{BatchBuilder, Rules, admit};
 use larch_protocol::compression::Codec;
 use larch_protocol::{LeaderEpoch, Offset};
 use larch_storage::log::{CacheLimits, Cause, Log, LogConfig};
-use larch_storage::{JournalLimits, LogDir, Op, inspect};
+use larch_storage::{JournalLimits, LogDir, Op, health, inspect};
 use parking_lot::Mutex;
 
 use crate::model::{Shape, read};
@@ -247,6 +247,90 @@ fn a_missing_file_puts_every_replica_in_doubt() {
     rig.disk.erase(journal("1"));
     assert_eq!(warnings::during(|| rig.recover()).len(), 1);
     assert!(rig.log.is_doubted());
+}
+
+#[test]
+fn a_lost_group_s_records_are_synced_where_the_cache_still_has_them() {
+    let mut rig = roomy(&[PLAIN, Journal, SaveMarks]);
+    rig.disk.kill();
+    rig.disk.erase(journal("0"));
+    assert!(synced_by(&mut rig, Rig::recover).contains(&segment(0)));
+    assert_eq!(rig.bases(), [0, 2], "it goes on in a new file");
+    rig.disk.power_cut();
+    rig.recover();
+}
+
+#[test]
+fn a_second_crash_does_not_make_a_torn_tail_of_a_lost_group() {
+    let mut rig = roomy(&[PLAIN, Journal].repeat(3));
+    let at = place_of(&rig, 1);
+    cut_power_keeping(&rig, 0);
+    rig.edit(&journal("0"), |bytes| bytes[at + 100] ^= 1);
+    rig.dir = open_dir(&rig.disk, rig.limits).unwrap();
+    rig.disk.power_cut();
+    rig.start().unwrap();
+    assert_eq!(read(&rig.log, 4).unwrap(), rig.model.batches[2].bytes);
+}
+
+/// Starts after a failure that must name `path`, as a revival does.
+fn revive_suspecting(rig: &mut Rig, path: PathBuf) {
+    let failure = health::Failure::from(&rig.start().unwrap_err());
+    assert_eq!(failure.unreadable.as_ref(), Some(&path), "{failure:?}");
+    rig.suspects.insert(path);
+    health::drop_unreadable(&rig.disk, &rig.suspects).unwrap();
+    let disk = Arc::new(rig.disk.clone());
+    rig.dir = LogDir::reopen(disk, ROOT.as_ref(), IDENTITY, rig.limits, &rig.suspects).unwrap();
+    rig.disk.clear_faults();
+}
+
+#[test]
+fn a_revival_replays_what_can_be_read_of_a_file_that_is_mostly_bad() {
+    let journal_limits = JournalLimits { first_file_bytes: 128 << 10, ..JournalLimits::default() };
+    let mut rig =
+        Rig::new(0, segments_of(100), CacheLimits { journal: journal_limits, ..SMALL_FILES });
+    rig.run(&[PLAIN, PLAIN]);
+    journal_all(&rig.dir, &[rig.log.clone()]);
+    rig.model.durable = 4;
+    cut_power_keeping(&rig, 0);
+    rig.disk.fail_when(|op, path, bytes| {
+        (op == Op::Read && path == journal("0") && bytes?.end > 4096).then_some(libc::EIO)
+    });
+    revive_suspecting(&mut rig, journal("0"));
+    rig.open_log().unwrap();
+    rig.assert_recovered();
+}
+
+#[test]
+fn a_bad_block_under_an_entry_is_replaced_at_the_revival() {
+    let mut rig = roomy(&[PLAIN, Journal, PLAIN, Journal]);
+    cut_power_keeping(&rig, 1);
+    rig.disk.fail_when(|op, path, _| {
+        (matches!(op, Op::Read | Op::Write) && path == segment(0)).then_some(libc::EIO)
+    });
+    revive_suspecting(&mut rig, segment(0));
+    rig.open_log().unwrap();
+    rig.assert_recovered();
+}
+
+#[test]
+fn the_entries_of_a_segment_that_cannot_be_opened_are_kept_beside_it() {
+    let mut rig = roomy(&[PLAIN, Journal]);
+    cut_power_keeping(&rig, 0);
+    rig.disk.fail_when(|op, path, _| (op == Op::Open && path == segment(0)).then_some(libc::EIO));
+    revive_suspecting(&mut rig, segment(0));
+    let kept = rig.disk.contents(segment(0).with_extension("0.cut")).unwrap();
+    assert_eq!(kept, rig.model.batches[0].bytes);
+}
+
+#[test]
+fn no_journal_is_begun_on_a_bare_mount_point() {
+    let rig = roomy(&[PLAIN, Journal, PLAIN]);
+    rig.dir.close_journal().unwrap();
+    put(&rig.log, b"late");
+    rig.disk.fail_when(|op, _, _| (op == Op::Open).then_some(libc::ENOENT));
+    let mut logs = vec![rig.log.clone()];
+    rig.dir.journal(&mut logs, |_, _| true).unwrap();
+    assert_eq!(logs.len(), 1);
 }
 
 #[test]

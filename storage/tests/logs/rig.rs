@@ -88,7 +88,7 @@ pub struct Rig {
     pub model: Model,
     pub now_ms: i64,
     pub suspects: BTreeSet<PathBuf>,
-    limits: CacheLimits,
+    pub limits: CacheLimits,
 }
 
 impl Rig {

@@ -106,7 +106,7 @@ impl Producers {
             let found = records.get(offset as usize).and_then(|(_, it)| it.value.as_deref());
             assert!(found == Some(value.as_bytes()), "the record at {offset} is lost");
         }
-        for &offset in self.acknowledged.keys().step_by(20) {
+        for &offset in self.acknowledged.keys().step_by(10 * self.records as usize) {
             let found = records_in(&connection.fetch(SICK, 0, offset).records.unwrap());
             assert_eq!(found[0], records[offset as usize], "the index is wrong");
         }
