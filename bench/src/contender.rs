@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use clap::ValueEnum;
 use larch_protocol::message;
 use larch_protocol::wire::DescribeQuorumRequest;
 use larch_protocol::wire::describe_quorum_request::{PartitionData, TopicData};
@@ -38,35 +39,34 @@ const KAFKA_PROPERTIES: [(&str, &str); 5] = [
 ];
 
 /// One side of the comparison.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
 pub enum Side {
     Larch,
     Kafka,
+    /// The bare loops
+    Bare,
 }
 
 impl Side {
-    pub const BOTH: [Side; 2] = [Side::Larch, Side::Kafka];
-
     pub fn name(self) -> &'static str {
         match self {
             Side::Larch => "Larch",
             Side::Kafka => "Kafka",
+            Side::Bare => "Bare loop",
         }
     }
 
     pub fn default_durability(self) -> Durability {
-        match self {
-            Side::Larch => Durability::Fsync,
-            Side::Kafka => Durability::PageCache,
-        }
+        if self == Side::Larch { Durability::Fsync } else { Durability::PageCache }
     }
 
     /// The topic configs that give this broker the durability.
     pub fn topic_configs(self, durability: Durability) -> Vec<(&'static str, &'static str)> {
         match (self, durability) {
             (Side::Larch, _) => vec![("larch.durability", durability.name())],
-            (Side::Kafka, Durability::PageCache) => vec![],
-            (Side::Kafka, Durability::Fsync) => vec![("flush.messages", "1")],
+            (_, Durability::PageCache) => vec![],
+            (_, Durability::Fsync) => vec![("flush.messages", "1")],
         }
     }
 }
@@ -80,8 +80,6 @@ pub enum Durability {
 }
 
 impl Durability {
-    pub const BOTH: [Durability; 2] = [Durability::PageCache, Durability::Fsync];
-
     pub fn name(self) -> &'static str {
         match self {
             Durability::PageCache => "page-cache",
@@ -103,20 +101,37 @@ impl Contender {
         match side {
             Side::Larch => Contender::Larch(Larch::builder().prepare().into()),
             Side::Kafka => Contender::Kafka(vec![kafka().prepare()]),
+            Side::Bare => unreachable!("a bare loop is no broker"),
         }
+    }
+
+    /// Starts a single broker, and waits until it serves.
+    pub fn single(side: Side) -> Contender {
+        Contender::prepare(side).started()
+    }
+
+    /// Starts a single Larch that may have no more than this many descriptors.
+    pub fn larch_within(descriptors: u32) -> Contender {
+        let larch = Larch::builder().wrapper(["prlimit", &format!("--nofile={descriptors}")]);
+        Contender::Larch(larch.prepare().into()).started()
     }
 
     /// Starts a cluster whose nodes are each broker and voter, and waits until it is whole.
     pub fn cluster(side: Side) -> Contender {
-        let mut cluster = match side {
+        let cluster = match side {
             Side::Larch => {
                 Contender::LarchCluster(Cluster::builder(CLUSTER_NODES).prepare().into())
             }
             Side::Kafka => Contender::Kafka(kafka().prepare_cluster(CLUSTER_NODES as usize)),
+            Side::Bare => unreachable!("a bare loop is no broker"),
         };
-        (1..=CLUSTER_NODES).for_each(|id| cluster.launch(id));
-        cluster.wait_whole();
-        cluster
+        cluster.started()
+    }
+
+    fn started(mut self) -> Contender {
+        (1..=self.nodes()).for_each(|id| self.launch(id));
+        self.wait_whole();
+        self
     }
 
     /// Spawns a node, and does not wait for it.
@@ -206,6 +221,10 @@ impl Contender {
 
     pub fn brokers(&self) -> impl Iterator<Item = &dyn Broker> {
         (1..=self.nodes()).map(|id| self.node(id))
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.brokers().map(Broker::pid).collect()
     }
 
     /// Every node's plaintext address, with commas between them.

@@ -1,11 +1,51 @@
-//! What the kernel has counted for a whole process: CPU time and peak memory.
+//! What the kernel has counted for a whole process: CPU time, peak memory and disk reads.
 
 use std::fs;
-use std::time::Duration;
+use std::iter::Sum;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
+
+/// How long processes are watched to see whether they are idle.
+const IDLE_WINDOW: Duration = Duration::from_millis(100);
+
+/// The sum of a figure over processes.
+pub fn total<T: Sum>(pids: &[u32], figure: fn(u32) -> Result<T>) -> Result<T> {
+    pids.iter().copied().map(figure).sum()
+}
+
+/// The cores that the processes use together over the next `window`.
+pub fn cores_used(pids: &[u32], window: Duration) -> Result<f64> {
+    let (before, began) = (total(pids, cpu_time)?, Instant::now());
+    sleep(window);
+    Ok((total(pids, cpu_time)? - before).div_duration_f64(began.elapsed()))
+}
+
+/// Lets writeback, compilation and garbage collection from earlier work finish. It waits until the
+/// processes together use under `cores`, and says whether they did so within `limit`.
+pub fn settle(pids: &[u32], cores: f64, limit: Duration) -> Result<bool> {
+    nix::unistd::sync();
+    let began = Instant::now();
+    while cores_used(pids, IDLE_WINDOW)? >= cores {
+        if began.elapsed() > limit {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// The bytes that the kernel has read from disks for the process, its read-ahead included.
+pub fn disk_read_bytes(pid: u32) -> Result<u64> {
+    Ok(proc_field(&format!("/proc/{pid}/io"), "read_bytes")?.parse()?)
+}
+
+/// Whether a child has ended, waited for or not.
+pub fn has_ended(pid: u32) -> bool {
+    proc_field(&format!("/proc/{pid}/status"), "State").map_or(true, |it| it.starts_with('Z'))
+}
 
 /// User and system time of all the process's threads, ended ones too.
 ///

@@ -1,257 +1,210 @@
-//! Turns a run's samples into figures, ratios and a verdict. Serialized, it is the `--json` output.
+//! Figures, ratios and verdicts. Serialized, a [`Report`] is the `--json` output.
 //!
-//! Invariant: a ratio is Larch's median over Kafka's, and the verdict rests on the medians,
-//! but for failover, where every round must meet the target.
+//! Invariant: a ratio is Larch's median over the other's, and a target is about that ratio. A limit
+//! is about Larch's own figure, and every round must keep it.
 
-use std::time::Duration;
+use std::fmt;
 
 use serde::Serialize;
 
-use crate::MIB;
-use crate::contender::{Durability, Side};
-use crate::failover::Victim;
-use crate::load::Work;
+use crate::contender::Side;
+use crate::groups::Group;
 use crate::machine::Machine;
+use crate::plan::Plan;
+use crate::samples::Detail;
 use crate::stats::Summary;
-
-/// Larch may use as much CPU per GiB as Kafka, and no more.
-const CPU_RATIO_MAX: f64 = 1.0;
-/// Larch's peak memory must be below this share of Kafka's.
-const MEMORY_RATIO_BELOW: f64 = 0.2;
-/// Larch's default `session_timeout` of 3 s, and two more.
-const FAILOVER_SECONDS_MAX: f64 = 5.0;
-
-/// One kind of work in one turn.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    pub side: Side,
-    pub durability: Durability,
-    pub work: Work,
-    pub bytes: u64,
-    pub elapsed: Duration,
-    pub cpu: Duration,
-    pub p50: Duration,
-    pub p99: Duration,
-    pub peak_memory_bytes: u64,
-}
-
-/// All that a run measured, in order.
-#[derive(Debug, Default)]
-pub struct Samples {
-    pub work: Vec<Sample>,
-    pub starts: Vec<(Side, Duration)>,
-    pub failovers: Vec<(Victim, Side, Duration)>,
-}
+use crate::table::{name, number};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub machine: Machine,
-    pub size_mib: u64,
-    pub rounds: u32,
-    pub rows: Vec<Row>,
-    pub start_ms: Option<Comparison>,
-    pub failovers: Vec<Failover>,
+    pub plan: Plan,
+    pub groups: Vec<Section>,
     /// A sentence for each target that Larch missed.
     pub misses: Vec<String>,
+    /// A sentence for each group that did not run to its end.
+    pub failures: Vec<String>,
 }
 
 impl Report {
-    pub fn new(machine: Machine, size_mib: u64, rounds: u32, samples: &Samples) -> Report {
-        let mut rows: Vec<Row> = Vec::new();
-        for &Sample { durability, work, .. } in &samples.work {
-            if !rows.iter().any(|row| (row.durability, row.work) == (durability, work)) {
-                rows.push(Row::new(durability, work, &samples.work));
-            }
-        }
-        let starts = samples.starts.iter().map(|&(side, took)| (side, millis(took)));
-        let start_ms = (!samples.starts.is_empty()).then(|| Comparison::of(starts));
-        let failover = |victim| Failover::new(victim, &samples.failovers);
-        let failovers: Vec<_> = Victim::BOTH.into_iter().filter_map(failover).collect();
-        let misses = rows.iter().flat_map(Row::misses);
-        let misses = misses.chain(failovers.iter().filter_map(Failover::miss)).collect();
-        Report { machine, size_mib, rounds, rows, start_ms, failovers, misses }
+    pub fn new(machine: Machine, plan: Plan, groups: Vec<Section>) -> Report {
+        let misses = groups.iter().flat_map(|it| &it.rows).flat_map(Row::misses).collect();
+        let failure =
+            |it: &Section| Some(format!("{} failed: {}", name(&it.group), it.failure.as_ref()?));
+        let failures = groups.iter().filter_map(failure).collect();
+        Report { machine, plan, groups, misses, failures }
     }
 }
 
-/// The time from one kind of kill to the next acknowledgement.
+/// What one group gave.
 #[derive(Debug, Serialize)]
-pub struct Failover {
-    pub killed: Victim,
-    pub seconds: Comparison,
+pub struct Section {
+    pub group: Group,
+    pub seconds: f64,
+    pub failure: Option<String>,
+    pub rows: Vec<Row>,
+    pub details: Vec<Detail>,
 }
 
-impl Failover {
-    fn new(killed: Victim, samples: &[(Victim, Side, Duration)]) -> Option<Failover> {
-        let ours = samples.iter().filter(|sample| sample.0 == killed);
-        let seconds = ours.map(|&(_, side, took)| (side, took.as_secs_f64()));
-        seconds.clone().next().map(|_| Failover { killed, seconds: Comparison::of(seconds) })
-    }
-
-    fn miss(&self) -> Option<String> {
-        let (killed, worst) = (self.killed.name(), self.seconds.larch.max);
-        (worst > FAILOVER_SECONDS_MAX).then(|| {
-            format!("{killed} killed: Larch took {worst:.2} s, more than {FAILOVER_SECONDS_MAX} s")
-        })
-    }
-}
-
-/// One kind of work at one durability.
+/// One figure of Larch's, and what it is held against.
 #[derive(Debug, Serialize)]
 pub struct Row {
-    pub work: Work,
-    pub durability: Durability,
-    pub mib_per_second: Comparison,
-    pub cpu_seconds_per_gib: Comparison,
-    pub p50_ms: Comparison,
-    pub p99_ms: Comparison,
-    pub peak_memory_mib: Comparison,
+    pub work: String,
+    pub unit: &'static str,
+    pub larch: Summary,
+    pub limit: Option<Goal>,
+    pub kafka: Option<Against>,
+    pub bare: Option<Against>,
+    /// Larch's own figure with less to do.
+    pub baseline: Option<Against>,
+    /// Why the figures prove nothing, if so. That counts as a miss.
+    pub void: Option<String>,
 }
 
 impl Row {
-    fn new(durability: Durability, work: Work, samples: &[Sample]) -> Row {
-        let compare = |figure: fn(&Sample) -> f64| {
-            let ours = samples.iter().filter(|s| s.durability == durability && s.work == work);
-            Comparison::of(ours.map(|sample| (sample.side, figure(sample))))
-        };
-        Row {
-            work,
-            durability,
-            mib_per_second: compare(|s| mib(s.bytes) / s.elapsed.as_secs_f64()),
-            cpu_seconds_per_gib: compare(|s| s.cpu.as_secs_f64() / (mib(s.bytes) / 1024.0)),
-            p50_ms: compare(|s| millis(s.p50)),
-            p99_ms: compare(|s| millis(s.p99)),
-            peak_memory_mib: compare(|s| mib(s.peak_memory_bytes)),
-        }
+    /// The figure of each side that has one, with a target against Kafka's. `None` if Larch has none.
+    pub fn compare(
+        work: &str,
+        unit: &'static str,
+        target: Option<Target>,
+        figure: impl Fn(Side) -> Option<Summary>,
+    ) -> Option<Row> {
+        let larch = figure(Side::Larch)?;
+        Some(Row {
+            kafka: figure(Side::Kafka).map(|kafka| Against::new(&larch, kafka, target)),
+            bare: figure(Side::Bare).map(|bare| Against::new(&larch, bare, None)),
+            ..Row::alone(work, unit, larch)
+        })
     }
 
-    fn misses(&self) -> Vec<String> {
-        let row = format!("{} ({})", self.work.name(), self.durability.name());
-        let (cpu, memory) = (&self.cpu_seconds_per_gib, &self.peak_memory_mib);
-        let mut misses = Vec::new();
-        if cpu.ratio > CPU_RATIO_MAX {
-            misses.push(format!(
-                "{row}: Larch used {:.3} CPU seconds per GiB, more than Kafka's {:.3}",
-                cpu.larch.median, cpu.kafka.median
-            ));
+    pub fn alone(work: &str, unit: &'static str, larch: Summary) -> Row {
+        let work = work.into();
+        Row { work, unit, larch, limit: None, kafka: None, bare: None, baseline: None, void: None }
+    }
+
+    pub fn against_bare(mut self, target: Option<Target>) -> Row {
+        self.bare = self.bare.map(|bare| Against::new(&self.larch, bare.figure, target));
+        self
+    }
+
+    pub fn against_baseline(self, baseline: Option<Summary>, target: Option<Target>) -> Row {
+        Row { baseline: baseline.map(|figure| Against::new(&self.larch, figure, target)), ..self }
+    }
+
+    pub fn limited_to(self, most: f64) -> Row {
+        Row { limit: Some(Target::AtMost(most).judge(self.larch.max)), ..self }
+    }
+
+    /// A sentence for each of its targets that Larch missed.
+    pub fn misses(&self) -> Vec<String> {
+        let Row { work, unit, .. } = self;
+        let mut misses = Vec::from_iter(self.void.iter().map(|why| format!("{work}: {why}")));
+        if let Some(Goal { target, holds: false }) = self.limit {
+            let worst = number(self.larch.max);
+            misses.push(format!("{work}: the worst round had {worst} {unit}, not {target}"));
         }
-        if memory.ratio >= MEMORY_RATIO_BELOW {
-            misses.push(format!(
-                "{row}: Larch peaked at {:.0} MiB, not under a fifth of Kafka's {:.0} MiB",
-                memory.larch.median, memory.kafka.median
-            ));
+        let others = [
+            (&self.kafka, "Kafka's"),
+            (&self.bare, "the bare loop's"),
+            (&self.baseline, "the baseline's"),
+        ];
+        for (other, whose) in others {
+            if let Some(Against { ratio, goal: Some(Goal { target, holds: false }), .. }) = other {
+                misses.push(format!("{work}: {}× {whose} {unit}, not {target}×", number(*ratio)));
+            }
         }
         misses
     }
 }
 
-/// One figure for both brokers.
+/// Another's figure for the same work.
 #[derive(Debug, Serialize)]
-pub struct Comparison {
-    pub larch: Summary,
-    pub kafka: Summary,
+pub struct Against {
+    #[serde(flatten)]
+    pub figure: Summary,
     pub ratio: f64,
+    pub goal: Option<Goal>,
 }
 
-impl Comparison {
-    fn of(values: impl Iterator<Item = (Side, f64)> + Clone) -> Comparison {
-        let [larch, kafka] = Side::BOTH.map(|side| {
-            Summary::of(values.clone().filter(|value| value.0 == side).map(|v| v.1).collect())
-        });
-        Comparison { ratio: larch.median / kafka.median, larch, kafka }
+impl Against {
+    fn new(larch: &Summary, figure: Summary, target: Option<Target>) -> Against {
+        let ratio = larch.median / figure.median;
+        Against { figure, ratio, goal: target.map(|target| target.judge(ratio)) }
     }
 }
 
-fn mib(bytes: u64) -> f64 {
-    bytes as f64 / MIB as f64
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Goal {
+    #[serde(flatten)]
+    pub target: Target,
+    pub holds: bool,
 }
 
-fn millis(time: Duration) -> f64 {
-    time.as_nanos() as f64 / 1e6
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Target {
+    fn judge(self, value: f64) -> Goal {
+        let holds = match self {
+            Target::AtLeast(least) => value >= least,
+            Target::AtMost(most) => value <= most,
+        };
+        Goal { target: self, holds }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sign, bound) = match self {
+            Target::AtLeast(bound) => ('≥', bound),
+            Target::AtMost(bound) => ('≤', bound),
+        };
+        write!(f, "{sign} {}", (bound * 1e3).round() / 1e3)
+    }
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use serde_json::json;
 
+    use super::Target::{AtLeast, AtMost};
     use super::*;
 
-    /// Three rounds that take 90%, 100% and 125% of the usual time, and in which Larch needs a
-    /// half of Kafka's time and a tenth of its memory. `change` edits each of Larch's samples.
-    pub fn report(change: impl Fn(&mut Sample)) -> Report {
-        let mut samples = Samples::default();
-        for percent in [90, 100, 125] {
-            for (side, slowness, memory_mib) in [(Side::Larch, 1, 80), (Side::Kafka, 2, 800)] {
-                let ms = |usual: u64| Duration::from_micros(usual * slowness * percent * 10);
-                samples.starts.push((side, ms(40)));
-                for durability in Durability::BOTH {
-                    samples.work.extend(Work::SINGLE.map(|work| Sample {
-                        side,
-                        durability,
-                        work,
-                        bytes: 512 * MIB,
-                        elapsed: ms(500),
-                        cpu: ms(125),
-                        p50: ms(2),
-                        p99: ms(20),
-                        peak_memory_bytes: memory_mib * MIB,
-                    }));
-                }
-            }
-        }
-        samples.work.iter_mut().filter(|sample| sample.side == Side::Larch).for_each(change);
-        Report::new(Machine::default(), 512, 3, &samples)
-    }
-
-    /// Only failovers: Larch's rounds after a leader's kill take these times, and Kafka's 10 s.
-    pub fn failover_report(larch_ms: [u64; 3]) -> Report {
-        let both = |ms| [(Side::Larch, ms), (Side::Kafka, 10_000)];
-        let sample = |(side, ms)| (Victim::Leader, side, Duration::from_millis(ms));
-        let failovers = larch_ms.into_iter().flat_map(both).map(sample).collect();
-        Report::new(Machine::default(), 512, 3, &Samples { failovers, ..Samples::default() })
+    /// Kafka's figure is 10.
+    fn row(larch: &[f64], target: Target) -> Row {
+        let figure = |side| match side {
+            Side::Larch => Some(Summary::of(larch.into())),
+            Side::Kafka => Some(Summary::of(vec![10.0])),
+            Side::Bare => None,
+        };
+        Row::compare("Work", "s", Some(target), figure).unwrap()
     }
 
     #[test]
-    fn one_slow_failover_is_a_miss() {
-        assert_eq!(failover_report([3000, 5000, 3100]).misses, [""; 0]);
-        let miss = "Partition's leader killed: Larch took 5.01 s, more than 5 s";
-        assert_eq!(failover_report([3000, 5010, 3100]).misses, [miss]);
+    fn a_target_is_about_the_medians_and_a_miss_names_its_row() {
+        assert_eq!(row(&[1.0, 15.0, 16.0], AtLeast(1.5)).misses(), [""; 0]);
+        assert_eq!(row(&[1.0, 1.0, 16.0], AtMost(0.1)).misses(), [""; 0]);
+        assert_eq!(row(&[14.9], AtLeast(1.5)).misses(), ["Work: 1.49× Kafka's s, not ≥ 1.5×"]);
+        assert_eq!(row(&[1.1], AtMost(0.1)).misses(), ["Work: 0.110× Kafka's s, not ≤ 0.1×"]);
     }
 
     #[test]
-    fn the_json_gives_each_figure_in_the_unit_of_its_name() {
-        let json = serde_json::to_value(report(|_| ())).unwrap();
-        let row = &json["rows"][4];
-        assert_eq!([&row["work"], &row["durability"]], ["fetch-plaintext", "fsync"]);
-        assert_eq!(row["mib_per_second"]["larch"]["median"], 1024.0);
-        assert_eq!(row["mib_per_second"]["ratio"], 2.0);
-        assert_eq!(row["cpu_seconds_per_gib"]["kafka"]["median"], 0.5);
-        assert_eq!(row["p50_ms"]["kafka"]["median"], 4.0);
-        assert_eq!(row["p99_ms"]["kafka"]["median"], 40.0);
-        assert_eq!(row["peak_memory_mib"]["ratio"], 0.1);
-        let start = json!({"median": 40.0, "min": 36.0, "max": 50.0, "rounds": [36.0, 40.0, 50.0]});
-        assert_eq!(json["start_ms"]["larch"], start);
-        assert_eq!(json["misses"], json!([]));
+    fn one_round_over_a_limit_is_a_miss() {
+        let misses = |worst| row(&[3.0, worst, 3.1], AtMost(1.0)).limited_to(5.0).misses();
+        assert_eq!(misses(5.0), [""; 0]);
+        assert_eq!(misses(5.01), ["Work: the worst round had 5.01 s, not ≤ 5"]);
     }
 
     #[test]
-    fn equal_cpu_passes_and_more_is_a_miss_that_names_its_row() {
-        assert_eq!(report(|sample| sample.cpu *= 2).misses, [""; 0]);
-        let slow = report(|sample| {
-            if (sample.work, sample.durability) == (Work::FetchTls, Durability::Fsync) {
-                sample.cpu *= 3;
-            }
-        });
-        let miss =
-            "Fetch, TLS (fsync): Larch used 0.750 CPU seconds per GiB, more than Kafka's 0.500";
-        assert_eq!(slow.misses, [miss]);
-    }
-
-    #[test]
-    fn exactly_a_fifth_of_the_memory_is_a_miss() {
-        assert_eq!(report(|sample| sample.peak_memory_bytes = 159 * MIB).misses, [""; 0]);
-        let misses = report(|sample| sample.peak_memory_bytes = 160 * MIB).misses;
-        let first =
-            "Produce (page-cache): Larch peaked at 160 MiB, not under a fifth of Kafka's 800 MiB";
-        assert_eq!((misses.len(), misses[0].as_str()), (6, first));
+    fn the_json_has_every_round_and_the_verdict() {
+        let json = serde_json::to_value(row(&[30.0, 10.0, 20.0], AtLeast(3.0))).unwrap();
+        let larch = json!({"median": 20.0, "min": 10.0, "max": 30.0, "rounds": [30.0, 10.0, 20.0]});
+        assert_eq!(json["larch"], larch);
+        assert_eq!([&json["kafka"]["median"], &json["kafka"]["ratio"]], [10.0, 2.0]);
+        assert_eq!(json["kafka"]["goal"], json!({"at_least": 3.0, "holds": false}));
     }
 }

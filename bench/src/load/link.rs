@@ -5,12 +5,12 @@
 use std::collections::VecDeque;
 use std::io::{self, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bytes::{Bytes, BytesMut};
 use larch_protocol::frame::{self, LENGTH_BYTES, RequestHead};
 use larch_protocol::tls;
 use larch_protocol::wire::RequestResponsePair;
@@ -19,23 +19,25 @@ use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-/// Twice the largest reply that the load asks for.
-const REPLY_BYTES_MAX: usize = 2 << 20;
+use crate::frames::Frames;
+
+/// Room for the replies to all Produce requests in flight. Larger reads go past it.
+const PLAIN_READ_BYTES: usize = 1 << 10;
 const TLS_READ_BYTES: usize = 256 << 10;
 /// The correlation id ends a request's fixed head.
 const HEAD_END: usize = LENGTH_BYTES + RequestHead::BYTES;
 
 enum Stream {
-    Plain(TcpStream),
+    Plain(BufReader<TcpStream>),
     Tls(Box<StreamOwned<ClientConnection, ReadAhead>>),
 }
 
 pub struct Link {
     stream: Stream,
     next_id: i32,
-    /// The correlation id and send time of each request that awaits its reply.
+    /// The correlation id and due time of each request that awaits its reply.
     awaited: VecDeque<(i32, Instant)>,
-    buffer: Bytes,
+    frames: Frames,
 }
 
 impl Link {
@@ -47,10 +49,9 @@ impl Link {
         socket.set_read_timeout(Some(PATIENCE))?;
         let stream = match ca {
             Some(ca) => handshake(socket, ca)?,
-            None => Stream::Plain(socket),
+            None => Stream::Plain(BufReader::with_capacity(PLAIN_READ_BYTES, socket)),
         };
-        let buffer = BytesMut::zeroed(REPLY_BYTES_MAX).freeze();
-        Ok(Link { stream, next_id: 0, awaited: VecDeque::new(), buffer })
+        Ok(Link { stream, next_id: 0, awaited: VecDeque::new(), frames: Frames::new() })
     }
 
     /// How many requests await their replies.
@@ -58,47 +59,55 @@ impl Link {
         self.awaited.len()
     }
 
-    /// Writes the next correlation id into a request's frame, and sends it.
-    pub fn send(&mut self, frame: &mut [u8]) -> Result<()> {
+    /// Whether bytes have left the socket and not been used, so that a poll would miss them.
+    pub fn has_read_ahead(&self) -> bool {
+        !self.reader().buffer().is_empty()
+    }
+
+    /// Writes the next correlation id into a request's frame, and sends it. Its latency counts
+    /// from `due`.
+    pub fn send(&mut self, frame: &mut [u8], due: Instant) -> Result<()> {
         frame[HEAD_END - size_of::<i32>()..HEAD_END].copy_from_slice(&self.next_id.to_be_bytes());
-        self.awaited.push_back((self.next_id, Instant::now()));
+        self.awaited.push_back((self.next_id, due));
         self.next_id += 1;
         let sent = match &mut self.stream {
-            Stream::Plain(socket) => socket.write_all(frame),
+            Stream::Plain(socket) => socket.get_mut().write_all(frame),
             Stream::Tls(stream) => stream.write_all(frame).and_then(|()| stream.flush()),
         };
         sent.context("cannot send a request")
     }
 
-    /// Reads the reply to the oldest request, and gives the time since that was sent. The reply
+    /// Reads the reply to the oldest request, and gives the time since that was due. The reply
     /// shares the link's buffer: drop it before the next call.
     pub fn receive<R: RequestResponsePair>(
         &mut self,
         version: i16,
     ) -> Result<(R::Response, Duration)> {
-        let (awaited, sent) = self.awaited.pop_front().expect("a request awaits its reply");
-        let frame = self.read_frame().with_context(|| format!("no reply to {}", R::NAME))?;
-        let latency = sent.elapsed();
+        let oldest = self.awaited.pop_front();
+        let (awaited, due) =
+            oldest.context("the server closed the connection, or spoke unasked")?;
+        let stream: &mut dyn Read = match &mut self.stream {
+            Stream::Plain(socket) => socket,
+            Stream::Tls(stream) => stream,
+        };
+        let frame = self.frames.read(stream).with_context(|| format!("no reply to {}", R::NAME))?;
+        let latency = due.elapsed();
         let (id, reply) = frame::decode_response::<R>(frame, version)?;
         ensure!(id == awaited, "request {id} was answered before request {awaited}");
         Ok((reply, latency))
     }
 
-    fn read_frame(&mut self) -> Result<Bytes> {
-        let stream: &mut dyn Read = match &mut self.stream {
+    fn reader(&self) -> &BufReader<TcpStream> {
+        match &self.stream {
             Stream::Plain(socket) => socket,
-            Stream::Tls(stream) => stream,
-        };
-        let mut length = [0; LENGTH_BYTES];
-        stream.read_exact(&mut length)?;
-        let length = u32::from_be_bytes(length) as usize;
-        ensure!(length <= REPLY_BYTES_MAX, "a frame of {length} bytes is more than was asked for");
-        let buffer = std::mem::take(&mut self.buffer).try_into_mut();
-        let mut buffer = buffer.expect("the last reply was dropped");
-        let read = stream.read_exact(&mut buffer[..length]);
-        self.buffer = buffer.freeze();
-        read?;
-        Ok(self.buffer.slice(..length))
+            Stream::Tls(stream) => &stream.sock.0,
+        }
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader().get_ref().as_fd()
     }
 }
 

@@ -11,12 +11,16 @@ use larch_client::{
     ProducerConfig, Record,
 };
 use larch_tests::PATIENCE;
-use serde::Serialize;
 use tokio::runtime::Runtime;
 
-use crate::contender::{CLUSTER_NODES, Contender, Side};
+use crate::contender::{CLUSTER_NODES, Contender};
+use crate::plan::Plan;
+use crate::report::Row;
+use crate::samples::Samples;
 use crate::topic::Topic;
 
+/// Larch's default `session_timeout` of 3 s, and two more.
+const SECONDS_MAX: f64 = 5.0;
 const VALUE: [u8; 1024] = [b'x'; 1024];
 /// How many records are sent just before the kill, without waiting for them.
 const IN_FLIGHT: usize = 5;
@@ -25,42 +29,48 @@ const IN_FLIGHT: usize = 5;
 const LEAD_IN_MS: std::ops::Range<u64> = 500..2500;
 
 /// What the killed node is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Victim {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Victim {
     Leader,
     LeaderAndController,
 }
 
 impl Victim {
-    pub const BOTH: [Victim; 2] = [Victim::Leader, Victim::LeaderAndController];
+    const BOTH: [Victim; 2] = [Victim::Leader, Victim::LeaderAndController];
 
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
-            Victim::Leader => "Partition's leader",
-            Victim::LeaderAndController => "Partition's and controller's leader",
+            Victim::Leader => "Failover, partition's leader killed",
+            Victim::LeaderAndController => "Failover, partition's and controller's leader killed",
         }
     }
 }
 
-/// Kills each kind of victim `rounds` times, in one cluster of each side.
-pub fn run(rounds: u32) -> Result<Vec<(Victim, Side, Duration)>> {
+/// Kills each kind of victim once a round, in one cluster of each side.
+pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let mut samples = Vec::new();
-    for side in Side::BOTH {
+    for side in plan.brokers() {
         let mut cluster = Contender::cluster(side);
-        for round in 1..=rounds {
-            eprintln!("failover of {}, round {round} of {rounds}", side.name());
+        for round in 1..=plan.slow_rounds {
+            eprintln!("failover of {}, round {round} of {}", side.name(), plan.slow_rounds);
             for victim in Victim::BOTH {
-                let name = format!("failover-{}", samples.len());
+                let name = format!("failover-{round}-{victim:?}");
                 let took = turn(&runtime, &mut cluster, victim, name)
                     .with_context(|| format!("{}: {}", side.name(), victim.name()))?;
-                samples.push((victim, side, took));
+                samples.note(victim.name(), side, took.as_secs_f64());
             }
         }
     }
-    Ok(samples)
+    Ok(())
+}
+
+pub fn rows(samples: &Samples) -> Vec<Row> {
+    let row = |victim: Victim| {
+        let row = Row::compare(victim.name(), "s", None, |side| samples.noted(victim.name(), side));
+        Some(row?.limited_to(SECONDS_MAX))
+    };
+    Victim::BOTH.into_iter().filter_map(row).collect()
 }
 
 /// Leaves the cluster whole again.
@@ -75,17 +85,19 @@ fn turn(
         Victim::Leader => controller % CLUSTER_NODES + 1,
         Victim::LeaderAndController => controller,
     };
-    let topic = Topic::create(cluster, name, vec![node], cluster.side().default_durability())?;
+    let mut topic =
+        Topic::create(cluster, name.clone(), vec![node], cluster.side().default_durability())?;
     nix::unistd::sync();
     let took = runtime.block_on(async {
         let client = Client::connect(ClientConfig::new(&cluster.bootstrap())).await?;
-        let mut writer = Writer::start(&client, &topic.name).await?;
+        let mut writer = Writer::start(&client, &name).await?;
         let due = Instant::now() + Duration::from_millis(fastrand::u64(LEAD_IN_MS));
         while Instant::now() < due {
             writer.send().await?;
             writer.settle().await?;
         }
-        topic.check(cluster, writer.acknowledged as i64)?;
+        topic.ends = vec![writer.acknowledged as i64];
+        topic.check(cluster)?;
         ensure!(cluster.controller() == controller, "the controller moved before the kill");
         for _ in 0..IN_FLIGHT {
             writer.send().await?;
