@@ -56,12 +56,13 @@ impl Brokers {
         wait_within(PATIENCE, gone).map(drop).context("its folders are still there")
     }
 
-    /// Leaves out internal topics, which a client's request may create at any time.
+    /// Leaves out internal topics and Larch's journal, which appear on first use.
     fn count_folders(&self) -> Result<usize> {
         let count = |dir| {
             let entries = fs::read_dir(&dir).with_context(|| format!("cannot list {dir:?}"))?;
             let ours = |entry: &fs::DirEntry| {
                 entry.file_type().is_ok_and(|kind| kind.is_dir())
+                    && entry.file_name() != "journal"
                     && !entry.file_name().as_encoded_bytes().starts_with(b"__")
             };
             Ok(entries.flatten().filter(ours).count())

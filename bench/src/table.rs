@@ -51,7 +51,7 @@ pub fn ending(report: &Report) -> String {
     text += &format!(
         "Figures are medians; ± is the farthest round. A ratio is Larch's figure over the other.\n\
          Rounds: {rounds}; of starts, kills and Kafka's tools, {slow_rounds}. \
-         A turn is at most {turn_seconds} s, and {size_mib} MiB of full batches.\n"
+         A turn is {turn_seconds} s, or {size_mib} MiB of full batches if that is sooner.\n"
     );
     let Machine { cpu, cores, memory_mib, kernel, java, kafka, build } = &report.machine;
     text += &format!("Larch is a {build} build.\n");

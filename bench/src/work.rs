@@ -74,6 +74,8 @@ impl Work {
             }
             // A second pass would come from the cache.
             Work::FetchDisk => Load { rereads: false, ..timed },
+            // A percentile needs many requests, and these are few.
+            Work::Paced => Load { time: 2 * timed.time, ..timed },
             _ => timed,
         }
     }
