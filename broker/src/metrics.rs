@@ -31,6 +31,8 @@ pub struct Metrics {
     failures: Family<Labels, Counter>,
     rereads: Family<Labels, Counter>,
     reread_bytes: Family<Labels, Counter>,
+    repaired_bytes: Family<Labels, Counter>,
+    scrubbed_bytes: Family<Labels, Counter>,
 }
 
 /// Counts one in a gauge until it is dropped.
@@ -98,6 +100,15 @@ impl Metrics {
         [&self.rereads, &self.reread_bytes]
             .map(|all| all.get_or_create(&vec![dir_label(dir)]).clone())
     }
+
+    /// Bytes fetched from other replicas and swapped in for damaged ones.
+    pub fn repaired_bytes(&self, dir: &Path) -> Counter {
+        self.repaired_bytes.get_or_create(&vec![dir_label(dir)]).clone()
+    }
+
+    pub fn scrubbed_bytes(&self, dir: &Path) -> Counter {
+        self.scrubbed_bytes.get_or_create(&vec![dir_label(dir)]).clone()
+    }
 }
 
 /// Everything, in the OpenMetrics text format.
@@ -108,6 +119,8 @@ pub async fn render(broker: &Broker) -> String {
     let _created = (metrics.sendfile_bytes(), metrics.copy_bytes());
     for dir in broker.dirs.all().iter() {
         metrics.rereads(&dir.path);
+        metrics.repaired_bytes(&dir.path);
+        metrics.scrubbed_bytes(&dir.path);
     }
     all.register("requests", "Requests read", metrics.requests.clone());
     all.register("produce_bytes", "Bytes of batches admitted", metrics.produce_bytes.clone());
@@ -126,6 +139,8 @@ pub async fn render(broker: &Broker) -> String {
     all.register("log_dir_failures", "Times a directory went offline", metrics.failures.clone());
     all.register("log_dir_rereads", "Re-reads after an ambiguous failure", metrics.rereads.clone());
     all.register("log_dir_reread_bytes", "Bytes that re-reads read", metrics.reread_bytes.clone());
+    all.register("repaired_bytes", "Bytes that repairs put in", metrics.repaired_bytes.clone());
+    all.register("scrubbed_bytes", "Bytes that the scrubber read", metrics.scrubbed_bytes.clone());
     let throttled = broker.quotas.throttled_seconds();
     all.register("throttled_seconds", "Time that clients were told to hold back", throttled);
     all.register("login_failures", "Logins that were refused", broker.logins.failures.clone());

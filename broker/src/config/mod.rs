@@ -109,11 +109,18 @@ impl Default for Topics {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Storage {
     pub durability: Option<Durability>,
     pub reserve: Option<Size>,
+    pub verify_reads: bool,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Storage { durability: None, reserve: None, verify_reads: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -128,11 +135,20 @@ pub enum Durability {
 pub struct Health {
     pub io_timeout: Span,
     pub revive_after: Patience,
+    pub rebuild_after: Patience,
+    pub scrub_interval: Patience,
+    /// Per second and directory. Above zero.
+    pub scrub_rate: Size,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        let io_timeout = Span(Duration::from_secs(10));
-        Health { io_timeout, revive_after: Patience(Some(Duration::from_secs(30))) }
+        Health {
+            io_timeout: Span(Duration::from_secs(10)),
+            revive_after: Patience(Some(Duration::from_secs(30))),
+            rebuild_after: Patience(Some(Duration::from_mins(2))),
+            scrub_interval: Patience(Some(Duration::from_hours(7 * 24))),
+            scrub_rate: Size(32 << 20),
+        }
     }
 }
