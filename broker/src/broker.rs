@@ -16,6 +16,7 @@ use crate::http::status::Board;
 use crate::login::Logins;
 use crate::metrics::Metrics;
 use crate::moves::Moves;
+use crate::net::peers::Dialer;
 use crate::net::{Addresses, Budget, Certificates};
 use crate::quotas::Quotas;
 use crate::replica::{self, Replicas};
@@ -40,6 +41,8 @@ pub struct Broker {
     pub certificates: Certificates,
     pub logins: Logins,
     pub status: Board,
+    /// `None` on a node that has no peers.
+    pub dialer: Option<Dialer>,
     pub quotas: Quotas,
     pub metrics: Arc<Metrics>,
     /// What is left of the last block that the controller gave.

@@ -102,6 +102,9 @@ fn run(file: Option<PathBuf>) -> anyhow::Result<()> {
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
     larch_broker::abort_on_shared_panics();
+    // glibc keeps free memory up to twice the largest block that it has had to map. Without this
+    // it would give back and fault in the pages of every few requests.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20)));
     block_on(node::run(loaded.config, file))
 }
 

@@ -143,7 +143,8 @@ pub(crate) async fn start(
         addresses: Default::default(),
         certificates,
         logins: Default::default(),
-        status: http::status::Board::new(dialer.clone()),
+        status: Default::default(),
+        dialer,
         quotas: Default::default(),
         producer_ids: (ProducerId(0)..ProducerId(0)).into(),
         ready: false.into(),
@@ -156,8 +157,9 @@ pub(crate) async fn start(
     started.get_or_init(|| broker.clone());
     background.spawn(dirs::publish(broker.clone()));
     background.spawn(replica::follow_metadata(broker.clone()));
-    background.spawn(replication::run(broker.clone(), dialer));
+    background.spawn(replication::run(broker.clone()));
     background.spawn(moves::run(broker.clone()));
+    background.spawn(crate::rebuild::run(broker.clone()));
     background.spawn(groups::run(broker.clone()));
     background.spawn(http::status::run(broker.clone()));
     Ok((broker, listeners))

@@ -9,10 +9,11 @@ use serde_json::Value;
 use crate::StorageError;
 use crate::dir::marks::MarkFile;
 use crate::dir::names::{self, Folder};
+use crate::dir::scrub::ScrubNote;
 use crate::disk::Disk;
 use crate::files::ballast::Ballast;
 use crate::files::{self, DirLock, Flaw, Format, Identity, LockNote, Slot, Slots};
-use crate::journal::{self, Journal, Note};
+use crate::journal::{self, Journal, Note, Opened};
 use crate::log::location::Location;
 use crate::log::{self, CacheLimits, Caches, Damage, Manifest, Mark};
 
@@ -62,7 +63,7 @@ pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> 
         let cause = std::io::Error::other("it has no identity; give one of the broker's log_dirs");
         return Err(crate::Op::Open.on(root)(cause).into());
     }
-    let (_, live, unmarked) =
+    let Opened { live, unmarked, .. } =
         Journal::open(disk.clone(), root, Default::default(), &Default::default())?;
     let rot = live.flaw.clone().filter(|_| live.rotten);
     let flaws = [identity_slots.flaw(root, 1), mark_slots.flaw(root, 1), unmarked, rot];
@@ -94,6 +95,7 @@ pub fn decode(bytes: &[u8]) -> Option<Result<Value, Flaw>> {
         .or_else(|| decode_as::<Slot<MarkFile>>(bytes))
         .or_else(|| decode_as::<Slot<Note>>(bytes))
         .or_else(|| journal::decode(bytes))
+        .or_else(|| decode_as::<Slot<ScrubNote>>(bytes))
         .or_else(|| decode_as::<LockNote>(bytes))
         .or_else(|| decode_as::<Ballast>(bytes))
 }

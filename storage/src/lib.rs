@@ -14,6 +14,6 @@ mod journal;
 pub mod log;
 pub mod workers;
 
-pub use dir::{Arrival, Checkpoint, LogDir};
+pub use dir::{Arrival, Checkpoint, LogDir, Scrubber};
 pub use error::*;
 pub use journal::JournalLimits;

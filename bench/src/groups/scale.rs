@@ -27,6 +27,9 @@ const DESCRIPTORS: u32 = 1024;
 const GROWTH: u8 = 10;
 const IDLE_PERCENT_MAX: f64 = 2.0;
 
+/// Producers are under way when the consumer arrives. No turn is shorter than this.
+const HEAD_START: Duration = Duration::from_millis(100);
+
 const CREATE: &str = "Create";
 const WRITE: &str = "Write to all";
 const IDLE: &str = "Idle";
@@ -181,12 +184,17 @@ fn beside_a_consumer(
             let read_before = total(&larch.pids(), disk_read_bytes)?;
             let (produced, consumed) = thread::scope(|scope| {
                 let producers = scope.spawn(|| new.produce(larch, &paced));
+                thread::sleep(HEAD_START);
+                let time = time - HEAD_START;
                 let consumed = consumes.then(|| consume(larch, old, old_batch, time));
                 (producers.join().unwrap_or_else(|cause| resume_unwind(cause)), consumed)
             });
             if let Some(bytes) = consumed.transpose()? {
                 cache::require_cold(bytes, total(&larch.pids(), disk_read_bytes)? - read_before)?;
-                notes.value(COLD_READ, bytes as f64 / MIB as f64 / time.as_secs_f64());
+                notes.value(
+                    COLD_READ,
+                    bytes as f64 / MIB as f64 / (time - HEAD_START).as_secs_f64(),
+                );
             }
             notes.value(P99, produced?.percentile_ms(99));
         }

@@ -79,7 +79,7 @@ pub const SPECS: [Spec; 7] = [
         bare: Some(0.85),
     },
     Spec {
-        name: "Fetch from disk, not verified",
+        name: "Fetch from disk, verified",
         work: Work::FetchDisk,
         figure: Figure::MIB,
         kafka: 0.9,

@@ -128,20 +128,26 @@ impl fetch_reply::Region for Records {
 /// Decodes a request. A Produce starts now, and any other when its answer is first polled. An error
 /// says why the connection must close.
 pub async fn handle(client: &Arc<Client>, frame: Frame) -> Result<Answer, String> {
-    let (api, head, client) = (frame.api, frame.head, client.clone());
-    client.broker.metrics.count_request(api.name());
-    if !api.serves(head.version) {
-        let (name, version) = (api.name(), head.version);
-        return match api {
-            Api::ApiVersions => Ok(Box::pin(async move { versions_reply(head) })),
-            Api::Produce if api.versions().contains(&version) => {
-                Err(format!("{name} v{version} carries an old record format; use a newer client"))
-            }
-            _ => Err(format!("{name} v{version} is not a version that Larch serves")),
-        };
+    client.broker.metrics.count_request(frame.api.name());
+    match frame.api == Api::Produce && frame.api.serves(frame.head.version) {
+        true => produce::produce(client, frame).await,
+        false => prepare(client.clone(), frame),
     }
+}
+
+/// Its stack frame has room for every kind of request, which a Produce should not pay for.
+#[inline(never)]
+fn prepare(client: Arc<Client>, frame: Frame) -> Result<Answer, String> {
+    let (api, head) = (frame.api, frame.head);
+    let (name, version) = (api.name(), head.version);
+    let unserved = || format!("{name} v{version} is not a version that Larch serves");
     match api {
-        Api::Produce => produce::produce(&client, frame).await,
+        Api::ApiVersions if !api.serves(version) => Ok(Box::pin(async move { versions_reply(head) })),
+        Api::Produce if api.versions().contains(&version) => {
+            Err(format!("{name} v{version} carries an old record format; use a newer client"))
+        }
+        Api::Produce => Err(unserved()),
+        _ if !api.serves(version) => Err(unserved()),
         Api::Fetch => fetch::fetch(client, frame),
         Api::ListOffsets => answer(client, frame, offsets::list),
         Api::Metadata => answer(client, frame, metadata::metadata),

@@ -103,6 +103,14 @@ async fn find(
         time @ 0.. => replica.look_up(sides, move |log| log.find_time(time, end)).await?,
         _ => return Err(ErrorCode::UNSUPPORTED_VERSION),
     };
+    // A search passes over damage, which may hold its answer and may yet be repaired.
+    let searched_to =
+        found.filter(|_| wanted.timestamp != NEWEST_TIMESTAMP).map_or(end, |it| it.offset);
+    if wanted.timestamp != EARLIEST
+        && crate::heal::may_regain(&client.broker, &replica.log, searched_to)
+    {
+        return Err(ErrorCode::KAFKA_STORAGE_ERROR);
+    }
     Ok(found.map(|found| (found, replica.log.epoch_at(found.offset))))
 }
 

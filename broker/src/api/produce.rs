@@ -1,5 +1,6 @@
 //! Produce and InitProducerId.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use super::admission::admit;
 use super::{Answer, Client, Reply, decode, encode, malformed};
 use crate::net::Frame;
 use crate::replica::{Refusal, Written};
+use crate::waiting::at_once;
 
 /// How many partitions one request may name, and what each costs until it has been answered.
 const ENTRIES_MAX: usize = 65_536;
@@ -108,14 +110,17 @@ async fn acknowledged(
     acks: i16,
     deadline: Instant,
 ) -> Result<Written, Refusal> {
-    let wait = async {
+    let mut wait = pin!(async {
         let written = written?.await?;
         if acks == ACKS_ALL {
             written.committed().await?;
         }
         Ok(written)
-    };
-    timeout_at(deadline, wait).await.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)?
+    });
+    match at_once(&mut wait).await {
+        Some(outcome) => outcome,
+        None => timeout_at(deadline, wait).await.map_err(|_| ErrorCode::REQUEST_TIMED_OUT)?,
+    }
 }
 
 fn respond(

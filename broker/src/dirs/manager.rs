@@ -279,7 +279,10 @@ impl Manager {
                 let suspects = entry.revived.then(|| entry.health.suspects().clone());
                 entry.id = Some(dir.identity().dir);
                 let (dir, attention) = (Arc::new(dir), Arc::default());
-                entry.run = Some(Arc::new(DirRun { dir, threads, suspects, attention }));
+                let (verifies_reads, healing) =
+                    (self.setup.config.storage.verify_reads, Default::default());
+                let run = DirRun { dir, threads, suspects, attention, verifies_reads, healing };
+                entry.run = Some(Arc::new(run));
                 tracing::info!(dir = %entry.path.display(), "the log directory is online");
                 Input::Opened
             }

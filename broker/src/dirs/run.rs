@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use larch_protocol::DirId;
+use larch_protocol::{DirId, now_ms};
 use larch_storage::LogDir;
 use larch_storage::health::Witness;
+use larch_storage::log::Region;
 use larch_storage::workers::{Lane, READERS, Workers};
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
+
+use crate::heal::Healing;
 
 /// The directory went offline before the work was done.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -78,9 +81,21 @@ pub struct DirRun {
     pub suspects: Option<BTreeSet<PathBuf>>,
     /// Told when one of its logs has failed closed.
     pub attention: Arc<Notify>,
+    pub verifies_reads: bool,
+    pub healing: Healing,
 }
 
 impl DirRun {
+    /// Whether a region's first `bytes` may be sent unread, if they are cached.
+    pub fn trusts(&self, region: &Region, bytes: usize) -> bool {
+        !self.verifies_reads || region.is_fresh(bytes, now_ms())
+    }
+
+    /// Whether any client's read is running.
+    pub fn is_reading(&self) -> bool {
+        self.threads.readers.available_permits() < READERS
+    }
+
     pub fn id(&self) -> DirId {
         self.dir.identity().dir
     }

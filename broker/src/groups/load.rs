@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use larch_coordinator::groups::{Record, Store};
 use larch_protocol::batch::{self, Batch};
 use larch_protocol::{ErrorCode, Offset};
-use larch_storage::log::{ReadError, ReadLimits, Region, RegionError};
+use larch_storage::log::{ReadError, ReadLimits, Region};
 
 use super::topic::Term;
 use crate::replica::Replica;
@@ -54,11 +54,7 @@ async fn read(replica: &Replica, from: Offset, end: Offset) -> Result<Vec<u8>, E
 }
 
 fn read_all(region: Region) -> Result<Vec<u8>, ReadError> {
-    region.read_all().map_err(|error| match error {
-        RegionError::File(error) => ReadError::File { error, region },
-        // The next try finds the new segment, or the damage that has now been marked.
-        RegionError::Stale | RegionError::Missing => ReadError::Changed,
-    })
+    region.read_all().map_err(|error| region.explain(error))
 }
 
 /// Applies the records of a batch from `from` on, and gives the offset after it. Compaction may

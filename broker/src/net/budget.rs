@@ -13,6 +13,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
+use crate::waiting::within;
+
 /// How long a client may hold memory to no purpose while others wait for it.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5);
 /// How long a client may leave a reply unread in any case.
@@ -119,7 +121,7 @@ impl Budget {
     ) -> io::Result<T> {
         let (mut step, mut waited) = (pin!(step), Duration::ZERO);
         while waited < UNREAD_LIMIT {
-            match tokio::time::timeout(STALL_LIMIT, &mut step).await {
+            match within(STALL_LIMIT, &mut step).await {
                 Ok(done) => return done,
                 Err(_) if self.is_short() => {
                     tracing::warn!("dropping a client that has stopped reading: memory is short");

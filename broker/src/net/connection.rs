@@ -5,6 +5,7 @@
 //! Its body is read only once its quota and its place allow, so that it waits without holding memory.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use futures_util::FutureExt;
 use larch_protocol::fetch_reply::Part;
 use larch_protocol::versions::Api;
 use larch_storage::health::SendFailure;
+use larch_storage::workers::corked;
 use tokio::io::AsyncRead;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore, mpsc};
 
@@ -24,6 +26,7 @@ use crate::api::{self, Answer, Client, Records, Reply};
 use crate::broker::Broker;
 use crate::login::Caller;
 use crate::quotas::{self, Account, Meter};
+use crate::waiting::within;
 
 /// How far one connection's requests may run ahead of their replies, in number and in cost.
 const AHEAD_REQUESTS: usize = 256;
@@ -55,10 +58,11 @@ pub async fn serve<T: Transport>(
     let client = Arc::new(Client::new(broker.clone(), caller, T::TELLS_SIDES_APART));
     let (turns, ahead) = (RwLock::new(()), Arc::new(Semaphore::new(AHEAD_BYTES)));
     let (queue, queued) = mpsc::channel(AHEAD_REQUESTS);
+    let mut reading = pin!(read(from, &client, &turns, &ahead, queue));
     // When the client leaves, whatever it was waiting for is dropped with it.
     let Err(ending) = tokio::select! {
         biased;
-        ended = read(from, &client, &turns, &ahead, queue) => ended,
+        ended = poll_fn(|context| corked(|| reading.as_mut().poll(context))) => ended,
         ended = reply(to, &client, &ahead, queued) => ended,
     };
     ending
@@ -139,6 +143,10 @@ async fn within_quota(
     }
     account.settle(broker, user).await.map_err(Ending::Refused)?;
     let meter = match quotas::kind_of(frame.api) {
+        Some(_) if broker.image().security().quotas().len() == 0 => {
+            *account = Account::default();
+            Meter::default()
+        }
         Some(kind) => {
             let client_id = frames.client_id(&mut frame).await?;
             account.meter(broker, user, &client_id, kind).await.map_err(Ending::Refused)?
@@ -153,7 +161,7 @@ async fn within_quota(
 async fn hurrying<F: Future>(client: &Client, place: F) -> F::Output {
     let mut place = pin!(place);
     loop {
-        match tokio::time::timeout(HURRY_AFTER, &mut place).await {
+        match within(HURRY_AFTER, &mut place).await {
             Ok(given) => return given,
             Err(_) => client.hurry.notify_waiters(),
         }
@@ -203,7 +211,7 @@ async fn finish(client: &Client, ahead: &Semaphore, pending: &mut Pending<'_>) -
             building = Some(budget.turn_to_build().await);
         }
         budget.solvent().await;
-        match tokio::time::timeout(BUILD_PATIENCE, &mut *answer).await {
+        match within(BUILD_PATIENCE, answer).await {
             Ok(reply) => reply,
             Err(_) => {
                 building = None;

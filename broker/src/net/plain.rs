@@ -2,11 +2,13 @@
 //!
 //! `sendfile` waits for a cold page even on a non-blocking socket, so it runs here only for a range
 //! that is known to be cached, and otherwise on one of the directory's reader threads.
+//! With `verify_reads`, that thread first checks what has gone cold or stale since the lookup.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
+use larch_protocol::now_ms;
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::Region;
@@ -83,9 +85,12 @@ impl Plain {
         dir: &DirRun,
     ) -> Result<(Arc<dyn File>, io::Result<usize>), SendError> {
         self.room().await.map_err(SendError::Socket)?;
-        let (half, region) = (self.half.clone(), region.clone());
+        let (half, region, verifies) = (self.half.clone(), region.clone(), dir.verifies_reads);
         let send = move || {
             let file = file.map_or_else(|| region.open(), Ok)?;
+            if verifies {
+                region.verify_first(bytes, &*file, now_ms())?;
+            }
             let sent = file.send_to((*half).as_ref().as_fd(), region.position(), bytes);
             Ok((file, sent))
         };
@@ -123,6 +128,7 @@ impl Transport for Plain {
             let (position, bytes) = (region.position(), region.len().min(STEP_BYTES));
             self.budget.unless_stalled(stream.writable()).await.map_err(SendError::Socket)?;
             let file = opened.clone().or_else(|| region.open_now());
+            let file = file.filter(|_| dir.trusts(region, bytes));
             let sent = match file.filter(|file| file.is_cached(position, bytes as u64)) {
                 Some(file) => {
                     let send = || file.send_to(stream.as_fd(), position, bytes);

@@ -5,9 +5,10 @@
 use std::io;
 use std::sync::Arc;
 
+use larch_protocol::now_ms;
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
-use larch_storage::log::{Region, RegionError};
+use larch_storage::log::Region;
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::net::TcpStream;
@@ -79,10 +80,14 @@ impl Tls {
         dir: &DirRun,
     ) -> Result<Arc<dyn File>, SendError> {
         let (mut chunk, region) = (std::mem::take(&mut self.chunk), region.clone());
+        let verifies = dir.verifies_reads;
         let read = move || {
             let file = file.map_or_else(|| region.open(), Ok)?;
+            if verifies {
+                region.verify_first(count, &*file, now_ms())?;
+            }
             region.read(&*file, &mut chunk.bytes[chunk.filled..][..count])?;
-            Ok::<_, RegionError>((file, chunk))
+            Ok::<_, SendError>((file, chunk))
         };
         let (file, chunk) = dir.read(read).await??;
         self.chunk = chunk;
@@ -118,6 +123,7 @@ impl Transport for Tls {
             let room = room.map_err(|cause| SendError::Failed(SendFailure::Send(cause)))?;
             let into = &mut self.chunk.bytes[self.chunk.filled..][..room];
             let file = opened.clone().or_else(|| region.open_now());
+            let file = file.filter(|_| dir.trusts(region, room));
             let cached =
                 file.as_ref().and_then(|file| file.read_cached_at(into, region.position()));
             opened = match cached {

@@ -3,7 +3,7 @@
 use std::io;
 
 use larch_storage::health::SendFailure;
-use larch_storage::log::{Region, RegionError};
+use larch_storage::log::{ReadError, Region, RegionError};
 
 use crate::dirs::{DirRun, Offline};
 
@@ -41,6 +41,15 @@ impl From<RegionError> for SendError {
     fn from(error: RegionError) -> SendError {
         match error {
             RegionError::File(error) => SendError::Failed(SendFailure::File(error)),
+            other => SendError::Gone(other.to_string()),
+        }
+    }
+}
+
+impl From<ReadError> for SendError {
+    fn from(error: ReadError) -> SendError {
+        match error {
+            ReadError::File { error, .. } => SendError::Failed(SendFailure::File(error)),
             other => SendError::Gone(other.to_string()),
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use larch_protocol::now_ms;
 use larch_storage::health::Telling;
-use larch_storage::log::{Compaction, CompactionError, Log, ReadError};
+use larch_storage::log::{Compaction, Log, RewriteError};
 use larch_storage::workers::Lane;
 use tokio::time::{sleep, sleep_until};
 
@@ -23,10 +23,17 @@ const KEY_MEMORY_BYTES: usize = 32 << 20;
 
 /// Ends when the directory goes offline.
 pub(super) async fn run(broker: &Broker, run: &Arc<DirRun>) -> Result<(), Offline> {
+    let (mut progress, mut compacted) = (broker.replicas.hub.progress.subscribe(), Vec::new());
+    progress.mark_changed();
     loop {
+        // Logs are opened, closed and configured only in a round that ends by saying so.
+        if progress.borrow_and_update().has_changed() {
+            compacted = run.dir.logs();
+            compacted.retain(|log| log.config().compaction.is_some());
+        }
         let mut pause = LOOK_EVERY;
-        for log in run.dir.logs().into_iter().filter(|log| log.config().compaction.is_some()) {
-            if may_clean(broker, &log) && !clean(broker, run, log).await? {
+        for log in compacted.iter().filter(|log| log.check_open().is_ok()) {
+            if may_clean(broker, log) && !clean(broker, run, log.clone()).await? {
                 pause = BACK_OFF;
             }
         }
@@ -65,16 +72,10 @@ async fn clean(broker: &Broker, run: &Arc<DirRun>, log: Arc<Log>) -> Result<bool
         }
     };
 
-    // No socket is involved, so a failed read is a known failure.
-    let about_the_disk = match &failure {
-        Some(CompactionError::Read(ReadError::File { error, .. })) => error.about_the_disk(),
-        Some(CompactionError::Read(ReadError::Unusable(error))) => Some(error.clone()),
-        Some(CompactionError::Log(error)) => error.about_the_disk(),
-        _ => None,
-    };
-    let no_room = matches!(failure, Some(CompactionError::NoRoom));
+    let about_the_disk = failure.as_ref().and_then(Telling::about_the_disk);
+    let no_room = matches!(failure, Some(RewriteError::NoRoom));
     if no_room {
-        tracing::warn!(%replica, "cannot compact: {}", CompactionError::NoRoom);
+        tracing::warn!(%replica, "cannot compact: {}", RewriteError::NoRoom);
     }
     let (dir, passes) = (run.clone(), !no_room && about_the_disk.is_none());
     let give_up = move || {

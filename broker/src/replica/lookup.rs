@@ -3,14 +3,18 @@
 //! A lookup belongs to a send, so it is judged as that transport would be: `tells_sides_apart` is
 //! the transport's word on itself.
 
-use larch_protocol::{ErrorCode, Offset};
+use larch_protocol::{ErrorCode, Offset, now_ms};
 use larch_storage::health::SendFailure;
 use larch_storage::log::{Log, Patience, ReadError, ReadLimits, Slice};
 
 use super::Replica;
 
+/// Each look may find damage, or a segment that has been replaced.
+const LOOKS_MAX: usize = 3;
+
 impl Replica {
-    /// Finds the batches from an offset on, in memory if that is enough.
+    /// Finds the batches from an offset on, in memory if that is enough. With `verify_reads`, any
+    /// that cannot be trusted are read and checked first, so that damage only shortens the answer.
     pub async fn read(
         &self,
         offset: Offset,
@@ -37,19 +41,30 @@ impl Replica {
         limits: ReadLimits,
         tells_sides_apart: bool,
     ) -> Result<Slice, ErrorCode> {
+        let verifies = self.dir.verifies_reads;
+        let is_trusted = |it: &Slice| it.region.as_ref().is_none_or(|it| it.is_trusted(now_ms()));
         match read(&self.log, offset, limits, Patience::Never) {
+            Ok(slice) if !verifies || is_trusted(&slice) => return Ok(slice),
             // Looking into a span costs a read, and nothing that it could find would fit.
             Err(ReadError::WouldWait) if limits.bytes_max == 0 && !limits.at_least_one => {
-                Ok(Slice { region: None, more: true })
+                return Ok(Slice { region: None, more: true });
             }
-            Err(ReadError::WouldWait) => {
-                self.look_up(tells_sides_apart, move |log| {
-                    read(log, offset, limits, Patience::Wait)
-                })
-                .await
-            }
-            other => other.map_err(|error| self.judge(tells_sides_apart, error)),
+            Ok(_) | Err(ReadError::WouldWait) => {}
+            Err(error) => return Err(self.judge(tells_sides_apart, error)),
         }
+        let look = move |log: &Log| {
+            for _ in 0..LOOKS_MAX {
+                let mut slice = read(log, offset, limits, Patience::Wait)?;
+                let doubtful =
+                    slice.region.as_mut().filter(|it| verifies && !it.is_trusted(now_ms()));
+                match doubtful.map_or(Ok(()), |region| region.verify(now_ms())) {
+                    Err(ReadError::Damaged(_) | ReadError::Changed) => {}
+                    verified => return verified.map(|()| slice),
+                }
+            }
+            Err(ReadError::Changed)
+        };
+        self.look_up(tells_sides_apart, look).await
     }
 
     /// Runs a lookup on one of the directory's reader threads.

@@ -28,12 +28,20 @@ impl Written {
     /// Waits until the high watermark has passed the batch.
     pub async fn committed(&self) -> Result<(), Refusal> {
         let Written { replica, appended, reign } = self;
+        let stored = || match replica.log.is_damaged_in(appended.base..appended.end) {
+            // Followers go on past what their leader cannot give them.
+            true => Err(Refusal::new(ErrorCode::KAFKA_STORAGE_ERROR, "the batch has been damaged")),
+            false => Ok(()),
+        };
+        if reign.fate(appended.end) == Fate::Committed {
+            return stored();
+        }
         loop {
             let changed = replica.seat.changed.notified();
             // Its log may have moved since, and then only the present one's trouble counts.
             let open = replica.seat.ask(|_, log| log.check_open());
             match (reign.fate(appended.end), open) {
-                (Fate::Committed, _) => return Ok(()),
+                (Fate::Committed, _) => return stored(),
                 (_, Err(error)) => return Err(replica.refusal(error)),
                 (Fate::Unknown, _) => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER.into()),
                 (Fate::TooFewReplicas, _) => {

@@ -55,7 +55,7 @@ impl Seat {
         self.watch(log, dir);
         let state = &mut *self.state.lock();
         (state.log, state.dir) = (log.clone(), dir.clone());
-        self.step(state, Input::Opened(self.assignment(broker)));
+        self.step(state, Input::Opened(self.assignment(broker, state)));
     }
 
     /// Goes on with a whole copy of its log, which is frozen.
@@ -70,7 +70,7 @@ impl Seat {
     /// Takes in the metadata as it is now. It is read under the lock, so it never goes back.
     pub fn refresh(self: &Arc<Self>, broker: &Broker) {
         let state = &mut *self.state.lock();
-        self.step(state, Input::Assigned(self.assignment(broker)));
+        self.step(state, Input::Assigned(self.assignment(broker, state)));
     }
 
     pub fn handle(self: &Arc<Self>, input: Input) {
@@ -93,8 +93,8 @@ impl Seat {
         ask(&mut state.machine, &state.log)
     }
 
-    fn assignment(&self, broker: &Broker) -> Option<Assignment> {
-        Assignment::of(&broker.image(), self.id, broker.sender)
+    fn assignment(&self, broker: &Broker, state: &State) -> Option<Assignment> {
+        Assignment::of(&broker.image(), broker.sender, state.dir.id(), &state.log)
     }
 
     fn watch(self: &Arc<Self>, log: &Arc<Log>, dir: &DirRun) {
@@ -138,7 +138,7 @@ impl Seat {
         let is_filling = state.machine.is_filling();
         let lane = match job {
             Job::Lead(_) | Job::Follow | Job::Append { .. } => Lane::Write,
-            Job::Truncate(_) | Job::Restart(_) | Job::Trim(_) => Lane::Admin,
+            Job::Skip { .. } | Job::Truncate(_) | Job::Restart(_) | Job::Trim(_) => Lane::Admin,
         };
         state.dir.threads.workers.spawn(lane, move || {
             let (workers, end) = (&dir.threads.workers, log.positions().end);

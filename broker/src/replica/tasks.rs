@@ -15,6 +15,7 @@ use super::machine::Input;
 use super::reconcile::Reconciler;
 use crate::broker::Broker;
 use crate::dirs::DirRun;
+use crate::heal;
 
 /// How often marks, checkpoints and retention are looked at, and a failed step is tried again.
 const UPKEEP_EVERY: Duration = Duration::from_millis(500);
@@ -51,6 +52,8 @@ async fn follow(broker: Arc<Broker>, run: Arc<DirRun>) {
     tokio::select! {
         () = reconcile(&broker, &run) => {}
         _offline = super::cleaner::run(&broker, &run) => {}
+        _offline = heal::repair_damage(&broker, &run) => {}
+        _offline = heal::scrub(&broker, &run) => {}
         () = keep_up(&broker, &run) => {}
         () = run.threads.stopped() => {}
     }

@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use super::throttle;
 use super::wire::{self, ENTRIES_MAX, Hello, Positions, Reply};
 use crate::api::Records;
 use crate::broker::Broker;
+use crate::heal::{self, Outlook};
 use crate::net::{Ending, Transport, send_records};
 use crate::replica::Replica;
 use crate::replica::machine::{Answer, Input, Offer, Verdict};
@@ -230,6 +232,8 @@ impl Feed {
             bytes_max = bytes_max.min(throttle::fetch_bytes_max(broker, image, follower.node));
         }
         let records = read(&replica, from, bytes_max, tells_sides_apart).await;
+        let is_in_vain = records.is_none() && heal::outlook(broker, id, from) != Outlook::Repairing;
+        let hole = is_in_vain.then(|| replica.log.hole_at(from)).flatten();
         if !replica.seat.ask(|machine, _| machine.stands_by(&answer)) {
             return None;
         }
@@ -240,7 +244,12 @@ impl Feed {
                     answer.rest_ms = throttle::send(broker, image, follower.node, bytes);
                 }
             }
-            None => answer.rest_ms = UNREADABLE_REST_MS,
+            None => match hole {
+                Some((Range { start, end }, epoch)) => {
+                    answer.verdict = Verdict::Hole { start, end, epoch }
+                }
+                None => answer.rest_ms = UNREADABLE_REST_MS,
+            },
         }
         Some((id, answer, records))
     }

@@ -21,7 +21,6 @@ use tokio::sync::{Notify, watch};
 pub use feed::serve;
 
 use crate::broker::Broker;
-use crate::net::peers::Dialer;
 use crate::replica::Seat;
 use crate::replica::machine::{Machine, Timing};
 
@@ -92,10 +91,10 @@ impl Hub {
     }
 }
 
-/// Runs for ever. Without a `dialer` there is nobody to follow.
-pub async fn run(broker: Arc<Broker>, dialer: Option<Dialer>) {
+/// Runs for ever.
+pub async fn run(broker: Arc<Broker>) {
     let follow = async {
-        if let Some(dialer) = dialer {
+        if let Some(dialer) = broker.dialer.clone() {
             fetcher::run_all(&broker, dialer).await;
         }
     };

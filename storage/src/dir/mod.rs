@@ -7,9 +7,11 @@ mod journaling;
 pub(crate) mod marks;
 mod moves;
 pub(crate) mod names;
+pub(crate) mod scrub;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
@@ -19,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::disk::{Disk, Open, Space};
 use crate::files::{self, DirLock, Identity, Slots, remove_tree, sync_folder};
-use crate::journal::Journal;
+use crate::journal::{Journal, Opened};
 use crate::log::location::{Location, SEGMENT, parse_segment_file};
 use crate::log::{
     CacheLimits, Caches, Generation, Hints, Log, LogConfig, Manifest, Mark, ReplicaName,
@@ -30,6 +32,7 @@ use journaling::Journaling;
 use marks::Marks;
 pub use moves::Arrival;
 use names::Folder;
+pub use scrub::Scrubber;
 
 const NO_MANIFEST: &str = "neither copy of its manifest can be read";
 
@@ -51,6 +54,8 @@ pub struct LogDir {
     marks: Mutex<Marks>,
     /// Never held across I/O.
     replicas: Mutex<BTreeMap<PartitionId, Held>>,
+    /// Where the round of all logs has got to.
+    last_tended: Mutex<Option<PartitionId>>,
     /// The staging folders, each with whoever writes to it.
     arrivals: Mutex<BTreeMap<Arrival, Weak<Location>>>,
 }
@@ -99,7 +104,7 @@ impl LogDir {
         sync_folder(&*disk, root)?;
         let mut marks = Marks::load(&*disk, root, !replicas.is_empty())?;
         marks.retain(|id| replicas.contains_key(&id));
-        let (journal, live, unmarked) =
+        let Opened { journal, live, unmarked } =
             Journal::open(disk.clone(), root, limits.journal, suspects)?;
         let dir = LogDir {
             journaling: Mutex::new(Journaling::new(journal)),
@@ -113,6 +118,7 @@ impl LogDir {
             lock: Mutex::new(Some(lock)),
             marks: Mutex::new(marks),
             replicas: Mutex::new(replicas),
+            last_tended: Mutex::default(),
             arrivals,
         };
         if let Some((path, flaw)) = unmarked {
@@ -230,11 +236,19 @@ impl LogDir {
 
     /// Writes down how far each open log has been synced, if any has moved.
     pub fn save_marks(&self) -> Result<(), IoError> {
-        self.check_mounted()?;
+        self.save_marks_of(self.logs())
+    }
+
+    /// As [`LogDir::save_marks`], where only these can have moved.
+    pub(crate) fn save_marks_of(&self, logs: Vec<Arc<Log>>) -> Result<(), IoError> {
         let mut marks = self.marks.lock();
-        for log in self.logs() {
+        // One that has been given up meanwhile must not get its mark back.
+        for log in logs.iter().filter_map(|log| self.log(log.name().id)) {
             marks.offer_log(&log);
         }
+        drop(marks);
+        self.check_mounted()?;
+        let mut marks = self.marks.lock();
         // A saved file would say that a log without a mark has synced nothing, and so let its rot be
         // cut as a torn tail.
         let unopened = || self.replicas.lock().keys().any(|&id| marks.get(id).is_none());
@@ -339,6 +353,10 @@ impl LogDir {
         if self.lock.lock().is_none() {
             log.close();
         }
+        log.stir();
+        if !log.damage().is_empty() {
+            self.caches.alarm.raise();
+        }
         log
     }
 
@@ -372,6 +390,39 @@ impl LogDir {
     /// The logs that have been opened.
     pub fn logs(&self) -> Vec<Arc<Log>> {
         self.replicas.lock().values().filter_map(|held| held.log.clone()).collect()
+    }
+
+    /// A replica's log, if it has been opened.
+    pub fn log(&self, id: PartitionId) -> Option<Arc<Log>> {
+        self.replicas.lock().get(&id)?.log.clone()
+    }
+
+    /// The next of the logs that have been opened, in the order of their ids.
+    pub(crate) fn logs_after(&self, id: Option<PartitionId>, count: usize) -> Vec<Arc<Log>> {
+        let (replicas, later) = (self.replicas.lock(), (id.map_or(Unbounded, Excluded), Unbounded));
+        replicas.range(later).filter_map(|(_, held)| held.log.clone()).take(count).collect()
+    }
+
+    /// The logs that have changed since the last call, and the next of a round of them all, which
+    /// takes at most `calls` calls.
+    pub(crate) fn logs_to_tend(&self, calls: usize) -> Vec<Arc<Log>> {
+        /// So few cost less to look at than to think about.
+        const AT_LEAST: usize = 256;
+        let stirred = std::mem::take(&mut *self.caches.stirred.lock());
+        let mut logs = Vec::from_iter(stirred.into_iter().filter_map(|id| self.log(id)));
+        logs.iter().for_each(|log| log.calm());
+        let count = self.replicas.lock().len().div_ceil(calls).max(AT_LEAST);
+        let mut last = self.last_tended.lock();
+        let next = self.logs_after(*last, count);
+        *last = next.last().filter(|_| next.len() == count).map(|log| log.name().id);
+        logs.extend(next);
+        logs
+    }
+
+    /// Has `found` called whenever a log is opened with damage, or finds some. It must not wait.
+    /// Only the first call counts.
+    pub fn on_damage(&self, found: impl Fn() + Send + Sync + 'static) {
+        self.caches.alarm.0.get_or_init(|| Box::new(found));
     }
 
     /// Closes every log without syncing it, and lets go of the lock.

@@ -94,6 +94,9 @@ pub trait File: Debug + Send + Sync {
         None
     }
 
+    /// Starts to bring a range into the page cache, so that reading it starts no read-ahead.
+    fn fetch_exactly(&self, _position: u64, _bytes: usize) {}
+
     /// Whether the range is known to be in the page cache. Never waits for the disk.
     fn is_cached(&self, _position: u64, _bytes: u64) -> bool {
         false

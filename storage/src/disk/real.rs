@@ -39,6 +39,11 @@ impl Disk for RealDisk {
         let file = options.open(path)?;
         // Far past the end, so that the probe starts no read-ahead.
         let never_waits = sys::read_nowait(file.as_fd(), &mut [0], 1 << 40).is_ok();
+        if never_waits && mode == Open::Write {
+            // Old records are read in order, and this doubles the kernel's read-ahead.
+            let _only_advice =
+                posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_SEQUENTIAL);
+        }
         Ok(Box::new(RealFile { file, direct: false, never_waits }))
     }
 
@@ -162,6 +167,14 @@ impl File for RealFile {
     fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> Option<usize> {
         let read = || sys::read_nowait(self.file.as_fd(), buffer, position).ok();
         self.never_waits.then(read)?.filter(|&count| count > 0)
+    }
+
+    fn fetch_exactly(&self, position: u64, bytes: usize) {
+        if self.never_waits {
+            let (advice, range) =
+                (PosixFadviseAdvice::POSIX_FADV_WILLNEED, (position as i64, bytes as i64));
+            let _the_read_meets_any_error = posix_fadvise(&self.file, range.0, range.1, advice);
+        }
     }
 
     fn is_cached(&self, position: u64, bytes: u64) -> bool {

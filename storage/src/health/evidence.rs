@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use crate::log::location::is_segment;
-use crate::log::{FileReadError, LogError, Region};
+use crate::log::{FileReadError, LogError, ReadError, Region, RewriteError};
 use crate::{IoError, Op, StorageError, Trouble};
 
 /// A known failure of a directory.
@@ -128,6 +128,27 @@ impl Telling for LogError {
     fn about_the_disk(&self) -> Option<StorageError> {
         // A log that has failed told of it at the time.
         if let LogError::Storage(error) = self { Some(error.clone()) } else { None }
+    }
+}
+
+impl Telling for ReadError {
+    /// No socket is involved, so a failed read is a known failure.
+    fn about_the_disk(&self) -> Option<StorageError> {
+        match self {
+            ReadError::File { error, .. } => error.about_the_disk(),
+            ReadError::Unusable(error) => Some(error.clone()),
+            _ => None,
+        }
+    }
+}
+
+impl Telling for RewriteError {
+    fn about_the_disk(&self) -> Option<StorageError> {
+        match self {
+            RewriteError::Read(error) => error.about_the_disk(),
+            RewriteError::Log(error) => error.about_the_disk(),
+            RewriteError::NoRoom => None,
+        }
     }
 }
 

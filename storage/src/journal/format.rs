@@ -7,12 +7,12 @@ use bytes::Bytes;
 use larch_protocol::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Format};
+use crate::files::{self, COUNTER_MAX, Format};
 use crate::log::Mark;
 
 /// No file of a journal is longer.
 pub(super) const FILE_BYTES_MAX: u64 = 64 << 20;
-const NUMBER_MAX: u64 = u64::MAX / 2;
+const FILES_MAX: usize = 64;
 
 /// Random, and told to no client. It tells our groups from those that an earlier process left, and
 /// from bytes in a record that look like a group.
@@ -31,15 +31,17 @@ pub(crate) struct Note {
 
 impl Note {
     pub const NAME: &str = "mark";
-
-    pub(super) fn is_sound(&self) -> bool {
-        self.floor <= NUMBER_MAX && self.sizes.iter().all(|&size| size <= FILE_BYTES_MAX)
-    }
 }
 
 impl Format for Note {
     const KIND: [u8; 4] = *b"JMRK";
     const VERSION: u16 = 1;
+
+    fn is_sound(&self) -> bool {
+        self.floor < COUNTER_MAX
+            && self.sizes.len() <= FILES_MAX
+            && self.sizes.iter().all(|&size| size <= FILE_BYTES_MAX)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -101,7 +103,7 @@ pub(super) fn parse(bytes: &Bytes) -> Result<(Group, Vec<Piece>, Bytes), files::
     let (group, rest) = files::decode::<Group>(bytes)?;
     let length = group.entries.iter().map(|entry| entry.bytes as usize).sum();
     let whole = rest.get(..length).is_some_and(|body| crc32c::crc32c(body) == group.crc);
-    if !whole || !group.entries.iter().all(Entry::is_sound) || group.number > NUMBER_MAX {
+    if !whole || !group.entries.iter().all(Entry::is_sound) || group.number >= COUNTER_MAX {
         return Err(files::Flaw::Checksum);
     }
     let mut rest = bytes.slice(bytes.len() - rest.len()..);

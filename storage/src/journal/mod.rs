@@ -94,18 +94,25 @@ pub(crate) struct Place {
     pub bytes: u64,
 }
 
+/// What a journal held when it was opened.
+pub(crate) struct Opened {
+    pub journal: Journal,
+    pub live: Live,
+    /// The flaw of its mark.
+    pub unmarked: Option<(PathBuf, Flaw)>,
+}
+
 impl Journal {
-    /// Reads a directory's journal, with the flaw of its mark if there is one, and writes nothing.
+    /// Reads a directory's journal, and writes nothing.
     /// It takes no group until what is live has been replayed and [`Journal::close`] called.
     pub fn open(
         disk: Arc<dyn Disk>,
         root: &Path,
         limits: JournalLimits,
         suspects: &BTreeSet<PathBuf>,
-    ) -> Result<(Journal, Live, Option<(PathBuf, Flaw)>), StorageError> {
+    ) -> Result<Opened, StorageError> {
         let folder = root.join(FOLDER);
         let (slots, note) = Slots::<Note>::load(&*disk, &folder, Note::NAME)?;
-        let note = note.filter(Note::is_sound);
         let live = read::live(&*disk, &folder, note.as_ref(), suspects)?;
         let is_unused = note.is_none() && read::list(&*disk, &folder)?.is_empty();
         let flaw = slots.flaw(&folder, 1).filter(|_| !is_unused);
@@ -125,7 +132,7 @@ impl Journal {
             spoiled,
             written_bytes,
         };
-        Ok((journal, live, flaw))
+        Ok(Opened { journal, live, unmarked: flaw })
     }
 
     /// Where the next group goes.

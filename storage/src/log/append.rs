@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
 use larch_protocol::{LeaderEpoch, ProducerId};
 
-use super::manifest::Mark;
+use super::contents::warn_of_damage;
+use super::manifest::{Cause, Damage, Mark};
 use super::producers::Producers;
+use super::scan::Found;
 use super::segment::Segment;
 use super::{Appended, Log, LogError};
 use crate::Trouble;
@@ -27,6 +29,7 @@ impl Log {
         let end = view.end.offset;
         view.epochs.begin(epoch, end);
         view.following = false;
+        self.stir();
         Ok(())
     }
 
@@ -38,26 +41,48 @@ impl Log {
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Result<Appended, LogError> {
+        self.append_some(&[batch], epoch, now_ms).map(|stored| stored[0])
+    }
+
+    /// As [`Log::append`] for the first of `batches`. As many of the next as are sure to be stored
+    /// share its write. The result speaks of those that it took, or of the first alone.
+    pub(crate) fn append_some(
+        &self,
+        batches: &[&Admitted],
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<Vec<Appended>, LogError> {
         let mut producers = self.writer.lock();
         self.check_synced()?;
-        let base_offset = {
+        let (base_offset, segment_bytes) = {
             let view = self.view.read();
             if view.following || view.epochs.latest() != Some(epoch) {
                 return Err(LogError::Fenced(epoch));
             }
-            view.end.offset
+            (view.end.offset, u64::from(view.config.segment_bytes))
         };
-        if let Some(first_copy) = producers.check(batch.header())? {
-            return Ok(first_copy);
+        if let Some(first_copy) = producers.check(batches[0].header())? {
+            return Ok(vec![first_copy]);
         }
 
-        let header = Header { base_offset, leader_epoch: Some(epoch), ..*batch.header() };
-        let (segment, stamp) = (self.segment_for(&header, now_ms)?, header.stamp());
-        let parts = [&stamp, &batch.bytes()[STAMP_BYTES..]];
-        self.write(&mut producers, &segment, parts, &[header], now_ms)?;
+        let first = Header { base_offset, leader_epoch: Some(epoch), ..*batches[0].header() };
+        let (segment, mut headers) = (self.segment_for(&first, now_ms)?, vec![first]);
+        let mut end = segment.bytes() + first.batch_bytes as u64;
+        for batch in &batches[1..] {
+            end += batch.bytes().len() as u64;
+            if end > segment_bytes || !producers.continues(&headers, batch.header()) {
+                break;
+            }
+            let base_offset = headers[headers.len() - 1].end_offset();
+            headers.push(Header { base_offset, leader_epoch: Some(epoch), ..*batch.header() });
+        }
+        let stamps = Vec::from_iter(headers.iter().map(Header::stamp));
+        let parts = stamps.iter().zip(batches);
+        let parts = parts.flat_map(|(stamp, batch)| [&stamp[..], &batch.bytes()[STAMP_BYTES..]]);
+        self.write(&mut producers, &segment, &Vec::from_iter(parts), &headers, now_ms)?;
         drop(producers);
         self.notify();
-        Ok(Appended::of(&header))
+        Ok(headers.iter().map(Appended::of).collect())
     }
 
     /// The segment that takes a batch, after a roll if one is due. The caller holds `writer`.
@@ -82,14 +107,13 @@ impl Log {
         &self,
         producers: &mut Producers,
         segment: &Arc<Segment>,
-        parts: [&[u8]; 2],
+        parts: &[&[u8]],
         headers: &[Header],
         now_ms: i64,
     ) -> Result<(), LogError> {
         let file = segment.open().map_err(|cause| self.stumble(cause))?;
-        segment
-            .write(&*file, &mut parts.map(IoSlice::new), segment.bytes())
-            .map_err(|cause| self.fail(cause))?;
+        let slices = &mut Vec::from_iter(parts.iter().map(|part| IoSlice::new(part)));
+        segment.write(&*file, slices, segment.bytes()).map_err(|cause| self.fail(cause))?;
 
         // A sync may have failed while this was being written.
         self.check_synced()?;
@@ -97,7 +121,7 @@ impl Log {
         let (mut view, mut contents) = (self.view.write(), segment.contents.write());
         view.keep_recent(parts, self.location.caches.journal.append_bytes);
         for header in headers {
-            contents.push(view.end.position, header, now_ms);
+            contents.push_written(header, now_ms);
             view.end.position += header.batch_bytes as u64;
             (view.end.offset, view.end.epoch) = (header.end_offset(), header.leader_epoch);
             header.leader_epoch.inspect(|&epoch| view.epochs.begin(epoch, header.base_offset));
@@ -119,13 +143,32 @@ impl Log {
     /// Goes on in a new file. The old one is sealed by the next checkpoint, so nothing is synced
     /// here. The caller holds `writer`.
     pub(super) fn roll(&self) -> Result<Arc<Segment>, LogError> {
-        let end = self.view.read().end;
-        let segment = Segment::create(&self.location, end.offset, end.generation)
+        self.roll_over(None)
+    }
+
+    /// As `roll`. The old segment may end in a hole: the offsets of a batch that it never got.
+    pub(super) fn roll_over(&self, hole: Option<(&Header, i64)>) -> Result<Arc<Segment>, LogError> {
+        let (old, end) = {
+            let view = self.view.read();
+            (view.active().clone(), view.end)
+        };
+        let base = hole.map_or(end.offset, |(header, _)| header.end_offset());
+        let segment = Segment::create(&self.location, base, end.generation)
             .map_err(|cause| self.stumble(cause))?;
         let mut view = self.view.write();
         self.location.must_roll.store(false, SeqCst);
         view.segments.push(segment.clone());
-        view.end = Mark { segment: end.offset, position: 0, ..end };
+        view.end = Mark { segment: base, position: 0, offset: base, ..end };
+        old.contents.write().newest = Default::default();
+        if let Some((header, now_ms)) = hole {
+            let bytes = end.position..end.position;
+            let damage = Damage { offsets: end.offset..base, bytes, cause: Cause::Missing };
+            old.contents.write().note(Found::Damage(damage.clone()), now_ms);
+            header.leader_epoch.inspect(|&epoch| view.epochs.begin(epoch, end.offset));
+            view.end.epoch = header.leader_epoch;
+            drop(view);
+            warn_of_damage(&self.location, old.base, &damage);
+        }
         Ok(segment)
     }
 

@@ -1,8 +1,9 @@
-//! Bounds the descriptors and the indexes that a directory's segments hold.
+//! What a directory's logs share: the bounds on their descriptors and indexes, and its attention.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
+use larch_protocol::PartitionId;
 use parking_lot::Mutex;
 
 use super::segment::Segment;
@@ -30,6 +31,25 @@ pub(crate) struct Caches {
     pub(crate) descriptors: Clock,
     pub(crate) indexes: Clock,
     pub(crate) journal: JournalLimits,
+    pub(crate) alarm: Alarm,
+    /// The logs that have changed since the directory last asked.
+    pub(crate) stirred: Mutex<Vec<PartitionId>>,
+}
+
+/// Tells a directory's owner that one of its logs has damage.
+#[derive(Default)]
+pub(crate) struct Alarm(pub(crate) OnceLock<Box<dyn Fn() + Send + Sync>>);
+
+impl Alarm {
+    pub(crate) fn raise(&self) {
+        self.0.get().inspect(|tell| tell());
+    }
+}
+
+impl std::fmt::Debug for Alarm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Alarm")
+    }
 }
 
 impl Caches {
@@ -38,6 +58,8 @@ impl Caches {
             descriptors: Clock::new(limits.descriptors, Segment::release_descriptor),
             indexes: Clock::new(limits.index_bytes, Segment::release_index),
             journal: limits.journal,
+            alarm: Alarm::default(),
+            stirred: Mutex::default(),
         })
     }
 }

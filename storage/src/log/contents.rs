@@ -3,20 +3,26 @@
 //! Invariant: an index leaves memory only once its file is written and the segment is sealed. One
 //! that cannot be loaded is rebuilt from the segment, with one warning.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::Offset;
 use larch_protocol::batch::Header;
 
+use super::fresh::Fresh;
 use super::index::{Index, IndexFile};
 use super::location::{INDEX, Location, SEGMENT};
+use super::lookup::Place;
 use super::manifest::{Cause, Damage, Extent, Generation};
 use super::scan::{Cursor, Found, Ground, Scanner};
 use super::segment::Segment;
 use crate::disk::Open;
 use crate::files::{self, Flaw};
 use crate::{IoError, Op, StorageError};
+
+/// How many of its last batches a log can place without reading them.
+const NEWEST_MAX: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Contents {
@@ -25,18 +31,21 @@ pub(crate) struct Contents {
     pub(crate) index: Option<Index>,
     /// How many of the segment's bytes the index file covers; `None` if it must be written anew.
     pub(crate) saved_bytes: Option<u64>,
+    /// The last batches that were appended, where followers and most consumers read.
+    pub(super) newest: VecDeque<Place>,
+    pub(super) fresh: Fresh,
 }
 
 impl Contents {
     pub(crate) fn empty(base: Offset, born: Generation) -> Contents {
-        let extent = Extent::empty(base, born);
-        Contents { extent, index: Some(Index::default()), saved_bytes: Some(0) }
+        Contents::listed(Extent::empty(base, born))
     }
 
     /// A segment that a manifest lists. Its index is loaded when it is first needed.
     pub(crate) fn listed(extent: Extent) -> Contents {
         let index = (extent.bytes == 0).then(Index::default);
-        Contents { saved_bytes: Some(extent.bytes), extent, index }
+        let (newest, fresh) = Default::default();
+        Contents { saved_bytes: Some(extent.bytes), extent, index, newest, fresh }
     }
 
     /// Reads the whole of a durable segment again, forgetting what was known of its damage. A
@@ -64,6 +73,7 @@ impl Contents {
         match found {
             Found::Batch { position, header } => self.push(position, header, now_ms),
             Found::Damage(damage) => {
+                self.note_append(now_ms);
                 (self.extent.bytes, self.extent.end) = (damage.bytes.end, damage.offsets.end);
                 self.extent.damage.push(damage);
             }
@@ -72,15 +82,30 @@ impl Contents {
 
     pub(crate) fn push(&mut self, position: u64, header: &Header, now_ms: i64) {
         self.index.as_mut().expect("a growing segment's index is in memory").push(position, header);
+        self.note_append(now_ms);
         let extent = &mut self.extent;
-        if extent.bytes == 0 {
-            extent.first_append_ms = now_ms;
-        }
-        extent.last_append_ms = now_ms;
         extent.has_empty_batches |= header.record_count == 0;
         extent.bytes = position + header.batch_bytes as u64;
         extent.end = header.end_offset();
         extent.max_timestamp = extent.max_timestamp.max(header.max_timestamp);
+    }
+
+    /// As [`Contents::push`], for a batch that has just been written at the end.
+    pub(super) fn push_written(&mut self, header: &Header, now_ms: i64) {
+        let place = Place::of_batch(self.extent.bytes, header);
+        self.push(place.bytes.start, header, now_ms);
+        self.fresh.note(place.bytes.clone(), now_ms);
+        if self.newest.len() == NEWEST_MAX {
+            self.newest.pop_front();
+        }
+        self.newest.push_back(place);
+    }
+
+    fn note_append(&mut self, now_ms: i64) {
+        if self.extent.bytes == 0 {
+            self.extent.first_append_ms = now_ms;
+        }
+        self.extent.last_append_ms = now_ms;
     }
 
     /// The index as it would be stored, if its file is out of date.
@@ -135,14 +160,20 @@ pub(crate) fn read_index(
 /// whether the segment has been given up meanwhile, which explains a missing index.
 pub(crate) fn load(
     location: &Location,
-    extent: Extent,
+    mut extent: Extent,
     is_gone: impl Fn() -> bool,
 ) -> Result<Contents, StorageError> {
     if extent.bytes == 0 {
         return Ok(Contents::listed(extent));
     }
     match read_index(location, &extent)? {
-        Ok(Some(index)) => return Ok(Contents { index: Some(index), ..Contents::listed(extent) }),
+        Ok(Some(index)) => {
+            // A crash may have come between saving a rebuilt index and the damage that it leaves out.
+            for gap in index.gaps(&extent) {
+                merge(&mut extent.damage, gap);
+            }
+            return Ok(Contents { index: Some(index), ..Contents::listed(extent) });
+        }
         Err(flaw) if !is_gone() => {
             let path = location.segment_file(extent.base, INDEX);
             tracing::warn!("rebuilding {} from its segment: {flaw}", path.display());
@@ -158,21 +189,22 @@ pub(crate) fn load(
     Ok(rebuilt)
 }
 
-/// Adds a range, joining those that it overlaps. Returns whether it adds anything.
+/// Adds a range, joining those that it overlaps or continues. Returns whether it adds anything.
 fn merge(known: &mut Vec<Damage>, mut new: Damage) -> bool {
-    let covers =
-        |old: &Damage| old.offsets.start <= new.offsets.start && new.offsets.end <= old.offsets.end;
-    if known.iter().any(covers) {
+    let reach = |end, old: &Damage| if old.offsets.contains(&end) { old.offsets.end } else { end };
+    if known.iter().fold(new.offsets.start, reach) >= new.offsets.end {
         return false;
     }
     known.retain(|old| {
-        let apart = old.offsets.end <= new.offsets.start || new.offsets.end <= old.offsets.start;
-        if !apart {
+        let start = old.offsets.start.max(new.offsets.start);
+        let end = old.offsets.end.min(new.offsets.end);
+        let joins = start < end || (start == end && old.cause == new.cause);
+        if joins {
             let (offsets, bytes) = (&mut new.offsets, &mut new.bytes);
             *offsets = offsets.start.min(old.offsets.start)..offsets.end.max(old.offsets.end);
             *bytes = bytes.start.min(old.bytes.start)..bytes.end.max(old.bytes.end);
         }
-        apart
+        !joins
     });
     known.insert(known.partition_point(|old| old.offsets.start < new.offsets.start), new);
     true
@@ -200,7 +232,7 @@ impl Segment {
         }
         let live = || if self.is_retired() { Err(self.gone(Op::Read)) } else { Ok(()) };
         live()?;
-        let Contents { extent, index, saved_bytes } =
+        let Contents { extent, index, saved_bytes, .. } =
             load(&self.location, self.extent(), || self.is_retired())?;
         // If it was given up meanwhile, what was read came from no file or from another's.
         live()?;
@@ -243,4 +275,5 @@ impl Segment {
 pub(crate) fn warn_of_damage(location: &Location, base: Offset, damage: &Damage) {
     let path = location.segment_file(base, SEGMENT);
     tracing::warn!("{} is damaged at {damage}; the rest of it is served", path.display());
+    location.caches.alarm.raise();
 }

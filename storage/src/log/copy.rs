@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use larch_protocol::Offset;
 
 use super::checkpoint::Picture;
-use super::index::{Index, IndexFile, Span};
-use super::lookup::{Patience, ReadError, checked_batches, read_bytes, with_index};
-use super::manifest::{Cause, Damage, Extent, Manifest};
+use super::index::{self, Index, IndexFile, Span};
+use super::lookup::{Patience, ReadError, read_bytes, with_index};
+use super::manifest::{Cause, Extent, Manifest};
 use super::segment::Segment;
+use super::verify::check_spans;
 use super::{Log, LogError};
 
 /// A piece holds whole spans up to this size, or one larger batch.
@@ -85,6 +86,11 @@ impl Log {
     /// Takes changes again. Never waits for the disk.
     pub fn thaw(&self) {
         self.frozen.store(false, SeqCst);
+    }
+
+    /// Whether a move is finishing, or has been committed. It does not wait for the disk.
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(SeqCst)
     }
 }
 
@@ -186,18 +192,7 @@ impl Begun {
                 !lost.any(|it| it.offsets.start <= span.base && span.end() <= it.offsets.end)
             };
             let rest = &index.spans[index.spans.partition_point(|it| it.bytes().end <= copied)..];
-            let mut run: Vec<Span> = Vec::new();
-            for span in rest.iter().filter(|span| readable(span)) {
-                let joins = |(first, last): (&Span, &Span)| {
-                    last.bytes().end == span.bytes().start
-                        && span.bytes().end - first.bytes().start <= PIECE_BYTES
-                };
-                if !run.first().zip(run.last()).is_none_or(joins) {
-                    break;
-                }
-                run.push(*span);
-            }
-            run
+            index::run(rest.iter().copied().filter(readable), PIECE_BYTES)
         })?;
         let Some((first, last)) = spans.first().zip(spans.last()) else { return Ok(None) };
         let position = first.bytes().start;
@@ -205,24 +200,10 @@ impl Begun {
         // A missing range that was known to be rotten keeps that cause.
         self.short |= matches!(bytes, Err(ReadError::Changed));
         let bytes = bytes?;
-        for span in &spans {
-            let within = span.bytes().start - position..span.bytes().end - position;
-            verify(segment, span, &bytes[within.start as usize..within.end as usize]);
-        }
+        let damage = segment.extent().damage;
+        let sound = Vec::from_iter(spans.iter().flat_map(|span| span.sound_parts(&damage)));
+        let _the_copy_inherits_what_is_marked = check_spans(segment, &sound, position, &bytes);
         (self.copied_bytes, self.end) = (last.bytes().end, last.end());
         Ok(Some(Step::Write { base: segment.base, position, bytes }))
-    }
-}
-
-/// Marks what fails its checksum as damaged, which the copy then inherits.
-fn verify(segment: &Segment, span: &Span, bytes: &[u8]) {
-    let mut position = span.bytes().start;
-    for batch in checked_batches(segment, span, bytes).unwrap_or_default() {
-        let bytes = position..position + batch.header.batch_bytes as u64;
-        position = bytes.end;
-        if batch.verify_crc().is_err() {
-            let offsets = batch.header.base_offset..batch.header.end_offset();
-            segment.add_damage(Damage { offsets, bytes, cause: Cause::Checksum });
-        }
     }
 }

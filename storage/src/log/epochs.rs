@@ -58,6 +58,14 @@ impl EpochCache {
         }
     }
 
+    /// Notes that the batch at `offset` is of `epoch`, whose first batches had been lost.
+    pub(crate) fn learn(&mut self, epoch: LeaderEpoch, offset: Offset) {
+        if self.epoch_at(offset).is_some_and(|known| known < epoch) {
+            self.starts.retain(|&(other, start)| other > epoch || start < offset);
+            self.starts.insert(self.starts.partition_point(|it| it.0 < epoch), (epoch, offset));
+        }
+    }
+
     pub(crate) fn truncate(&mut self, end: Offset) {
         self.starts.retain(|&(_, start)| start < end);
     }

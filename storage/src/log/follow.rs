@@ -2,6 +2,8 @@
 //!
 //! Invariant: nothing is written that recovery would not take for a good batch in its place.
 
+use std::ops::Range;
+
 use larch_protocol::batch::{self, BatchError, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
@@ -62,13 +64,53 @@ impl Log {
                     fits
                 };
                 let (now, later) = rest.split_at(rest.iter().take_while(fits).count());
-                self.write(&mut producers, &segment, [&bytes[..length], &[]], now, now_ms)?;
+                self.write(&mut producers, &segment, &[&bytes[..length]], now, now_ms)?;
                 (rest, bytes) = (later, &bytes[length..]);
             }
             drop(producers);
             self.notify();
         }
         flaw.map_or(Ok(()), |flaw| Err(flaw.into()))
+    }
+
+    /// The damaged offsets of one leader epoch around `offset`, for a follower to [skip](Log::skip).
+    /// Never waits for the disk.
+    pub fn hole_at(&self, offset: Offset) -> Option<(Range<Offset>, LeaderEpoch)> {
+        let damage = self.damage().into_iter().find(|it| it.offsets.contains(&offset))?.offsets;
+        let view = self.view.read();
+        let epoch = view.epochs.epoch_at(offset)?;
+        let (_, epoch_end) = view.epochs.end_of(epoch, view.end.offset)?;
+        // The log's start may lie inside a batch, and a hole begins with one.
+        let start = if offset == view.start { damage.start } else { offset };
+        Some((start..damage.end.min(epoch_end), epoch))
+    }
+
+    /// Goes on after offsets that the leader has lost. They are damage here too, until a repair.
+    pub fn skip(
+        &self,
+        offsets: Range<Offset>,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        let (found, expected) = (offsets.start, self.positions().end);
+        if found > expected || offsets.end <= expected || offsets.end.0 > i64::MAX as u64 {
+            return Err(CopyError::Misplaced { found, expected }.into());
+        }
+        let end = offsets.end.min(expected + Header::OFFSETS_MAX / 2);
+        let start = found.max(Offset(end.0.saturating_sub(Header::OFFSETS_MAX)));
+        self.make_way_for(&Header::filler(start..end, Some(epoch)).0, now_ms)?;
+        {
+            let _writer = self.writer.lock();
+            self.check_synced()?;
+            let start = self.positions().end.clamp(start, expected);
+            let hole = Header::filler(start..end, Some(epoch)).0;
+            self.check_next(&hole)?;
+            self.roll_over(Some((&hole, now_ms)))?;
+        }
+        // No segment can tell of it.
+        let saved = self.checkpoint(now_ms);
+        self.notify();
+        saved
     }
 
     fn make_way_for(&self, first: &Header, now_ms: i64) -> Result<(), LogError> {
@@ -114,7 +156,11 @@ impl Log {
 }
 
 /// The headers of the good batches at the start of `bytes`, and what is wrong with the next.
-fn check(bytes: &[u8], epoch: LeaderEpoch, end: Offset) -> (Vec<Header>, Option<CopyError>) {
+pub(super) fn check(
+    bytes: &[u8],
+    epoch: LeaderEpoch,
+    end: Offset,
+) -> (Vec<Header>, Option<CopyError>) {
     let mut headers: Vec<Header> = Vec::new();
     let checked = batch::batches(bytes).try_for_each(|batch| {
         let before = headers.last();

@@ -107,7 +107,7 @@ fn damage_in(
     })?;
     // Other causes can heal, and the scan has just seen whether they did.
     let recorded = extent.damage.iter().filter(|damage| damage.cause == Cause::Checksum).cloned();
-    let changed = index.spans.iter().zip(crcs).filter(|(span, crc)| *crc != span.headers_crc);
+    let changed = index.spans.iter().zip(crcs).filter(|(span, crc)| Some(*crc) != span.headers_crc);
     let changed = changed.map(|(span, _)| Damage {
         offsets: span.base..span.end(),
         bytes: span.bytes(),

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use larch_protocol::Offset;
+use parking_lot::Mutex;
 
 use super::cache::Caches;
 use crate::disk::{Disk, File, Open};
@@ -18,7 +19,7 @@ pub(crate) const SEGMENT: &str = "log";
 pub(crate) const INDEX: &str = "idx";
 /// An index that was being written when a checkpoint failed.
 pub(crate) const INDEX_DRAFT: &str = "idx.tmp";
-/// Ends the name of a compacted segment that has not taken its place yet.
+/// Ends the name of a compacted or repaired segment that has not taken its place yet.
 pub(crate) const DRAFT: &str = "new";
 /// Ends the name of a file of bytes that recovery cut from a segment.
 pub(crate) const CUT: &str = "cut";
@@ -34,7 +35,7 @@ pub(crate) struct Location {
     /// The first sync of a segment that failed, whoever asked for it.
     pub(crate) failed_sync: OnceLock<IoError>,
     /// Segments that cannot even be opened, on a disk that otherwise works.
-    pub(crate) out_of_reach: OnceLock<Vec<PathBuf>>,
+    pub(crate) out_of_reach: Mutex<Vec<PathBuf>>,
     /// Set if recovery found no room for a new segment, which the next append must then make.
     pub(crate) must_roll: AtomicBool,
 }
@@ -48,7 +49,7 @@ impl Location {
             retired: false.into(),
             unsaved: false.into(),
             failed_sync: OnceLock::new(),
-            out_of_reach: OnceLock::new(),
+            out_of_reach: Mutex::default(),
             must_roll: false.into(),
         })
     }
@@ -78,7 +79,7 @@ impl Location {
     }
 
     pub(crate) fn is_out_of_reach(&self, path: &Path) -> bool {
-        self.out_of_reach.get().is_some_and(|all| all.iter().any(|it| it == path))
+        self.out_of_reach.lock().iter().any(|it| it == path)
     }
 
     pub(crate) fn retire(&self) {

@@ -1,19 +1,20 @@
 //! Finds records by offset and by time.
 //!
-//! Most lookups end in the index. One that lands inside a span reads that span, and checks its
-//! headers against the index before it believes them.
+//! Most lookups end in the index, or among the newest batches. One that lands inside a span reads
+//! that span, and checks its headers against the index before it believes them.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use larch_protocol::Offset;
-use larch_protocol::batch::{self, Batch};
+use larch_protocol::batch::{Batch, Header};
 
 use super::Log;
-use super::index::{Index, Span, headers_crc};
-use super::manifest::{Cause, Damage, Extent};
-use super::region::{FileReadError, Region, RegionError};
+use super::index::{Index, Span};
+use super::manifest::{Damage, Extent};
+use super::region::{FileReadError, Region};
 use super::segment::Segment;
+use super::verify::{Run, condemn, indexed_batches};
 use crate::StorageError;
 
 /// No batch was admitted that decompresses to more.
@@ -77,9 +78,10 @@ pub enum ReadError {
 }
 
 /// A batch's place in its segment.
-struct Place {
+#[derive(Clone, Debug)]
+pub(super) struct Place {
     end: Offset,
-    bytes: Range<u64>,
+    pub bytes: Range<u64>,
     is_empty: bool,
 }
 
@@ -87,6 +89,11 @@ impl Place {
     /// A whole span, as if it were one batch.
     fn of(span: &Span) -> Place {
         Place { end: span.end(), bytes: span.bytes(), is_empty: false }
+    }
+
+    pub fn of_batch(position: u64, header: &Header) -> Place {
+        let bytes = position..position + header.batch_bytes as u64;
+        Place { end: header.end_offset(), bytes, is_empty: header.record_count == 0 }
     }
 }
 
@@ -101,6 +108,10 @@ impl Log {
         match self.read_once(offset, limits, patience) {
             // Compaction may have put another segment in its place. After a trim there is none.
             Err(ReadError::Changed) if offset >= self.positions().start => {
+                self.read_once(offset, limits, patience)
+            }
+            // It has just been found, beside what was asked for.
+            Err(ReadError::Damaged(found)) if !found.offsets.contains(&offset) => {
                 self.read_once(offset, limits, patience)
             }
             read => read,
@@ -123,8 +134,11 @@ impl Log {
                 return self.read(next, limits, patience);
             }
             let span = with_index(&segment, patience, |index, extent| {
-                index.from(next).first().copied().filter(|_| extent.damage.is_empty())
+                index.sound_from(next, extent).next()
             });
+            if span.as_ref().is_ok_and(|span| span.is_some_and(|it| it.base > next)) {
+                break;
+            }
             if span.as_ref().is_ok_and(|span| span.is_some_and(|it| it.is_one_large_batch())) {
                 return self.read(next, limits, patience);
             }
@@ -132,7 +146,7 @@ impl Log {
                 span.and_then(|span| span.map(|it| places(&segment, &it, patience)).transpose());
             let places = match found {
                 Ok(Some(places)) => places,
-                Ok(None) | Err(ReadError::Changed) => break,
+                Ok(None) | Err(ReadError::Changed | ReadError::Damaged(_)) => break,
                 Err(error) => return Err(error),
             };
             for place in places {
@@ -171,7 +185,7 @@ impl Log {
                 Some(damage) if damage.offsets.start <= offset => Err(damage.clone()),
                 _ => {
                     let stop = next_damage.map_or(extent.end, |damage| damage.offsets.start);
-                    Ok(index.from(offset).first().map(|&span| (span, stop)))
+                    Ok(index.sound_from(offset, extent).next().map(|span| (span, stop)))
                 }
             }
         })?;
@@ -187,7 +201,10 @@ impl Log {
             && span.bytes().end <= reach(span.bytes().start);
         let places = match takes_it_whole || span.is_one_large_batch() {
             true => vec![whole_span],
-            false => places(&segment, &span, patience)?,
+            false => match newest_places(&segment, offset) {
+                Some(known) => known,
+                None => places(&segment, &span, patience)?,
+            },
         };
         let mut places = places.into_iter().skip_while(|place| place.end <= offset);
         let Some(first) = places.next().filter(|place| allowed(place.end)) else {
@@ -270,22 +287,19 @@ impl Log {
             let mut next = start.max(segment.base);
             while next < limit && segment.contents.read().extent.max_timestamp >= floor {
                 let candidate = with_index(segment, Patience::Wait, |index, extent| {
-                    let damaged = |span: &Span| {
-                        extent.damage.iter().any(|damage| damage.offsets.contains(&span.base))
-                    };
-                    let mut spans = index.from(next).iter();
-                    spans.find(|span| span.max_timestamp >= floor && !damaged(span)).copied()
+                    index.sound_from(next, extent).find(|span| span.max_timestamp >= floor)
                 })?;
                 let Some(span) = candidate else { break };
-                let bytes = read_bytes(segment, span.bytes(), Patience::Wait)?;
-                for batch in checked_batches(segment, &span, &bytes)? {
+                let run = match Run::read(segment, vec![span]) {
+                    Err(ReadError::Damaged(_)) => continue,
+                    read => read?,
+                };
+                for batch in run.batches().filter(|batch| batch.header.end_offset() > start) {
                     if batch.header.max_timestamp < floor {
                         continue;
                     }
-                    let body = batch
-                        .verify_crc()
-                        .and_then(|()| batch.body_in_turn(DECOMPRESSED_BYTES_MAX));
-                    let (_turn, body) = body.map_err(|_| condemn(segment, &span))?;
+                    let body = batch.body_in_turn(DECOMPRESSED_BYTES_MAX);
+                    let (_turn, body) = body.map_err(|_| run.reject(segment, &batch))?;
                     for record in batch.header.records(&body).flatten() {
                         let (offset, timestamp) = (record.offset, record.timestamp);
                         if (next..limit).contains(&offset) && timestamp >= floor {
@@ -321,23 +335,31 @@ pub(super) fn with_index<T>(
     })
 }
 
+/// The batches from the one that holds `offset`, if that is among the newest.
+fn newest_places(segment: &Segment, offset: Offset) -> Option<Vec<Place>> {
+    let newest = &segment.contents.read().newest;
+    // Only the batch before it shows where a batch begins.
+    let first = newest.partition_point(|place| place.end <= offset);
+    (first > 0).then(|| newest.range(first..).cloned().collect())
+}
+
 fn places(
     segment: &Arc<Segment>,
     span: &Span,
     patience: Patience,
 ) -> Result<Vec<Place>, ReadError> {
     let bytes = read_bytes(segment, span.bytes(), patience)?;
+    let batches = indexed_batches(span, &bytes).ok_or_else(|| match patience {
+        Patience::Never => ReadError::WouldWait,
+        Patience::Wait => condemn(segment, span, &bytes),
+    })?;
     let mut position = span.bytes().start;
-    let place = |batch: Batch<'_>| {
-        let start = position;
-        position += batch.header.batch_bytes as u64;
-        Place {
-            end: batch.header.end_offset(),
-            bytes: start..position,
-            is_empty: batch.header.record_count == 0,
-        }
+    let place = |batch: &Batch<'_>| {
+        let place = Place::of_batch(position, &batch.header);
+        position = place.bytes.end;
+        place
     };
-    Ok(checked_batches(segment, span, &bytes)?.into_iter().map(place).collect())
+    Ok(batches.iter().map(place).collect())
 }
 
 pub(super) fn read_bytes(
@@ -347,10 +369,7 @@ pub(super) fn read_bytes(
 ) -> Result<Vec<u8>, ReadError> {
     let region = Region::new(segment, bytes);
     if patience == Patience::Wait {
-        return region.read_all().map_err(|error| match error {
-            RegionError::File(error) => ReadError::File { error, region },
-            RegionError::Missing | RegionError::Stale => ReadError::Changed,
-        });
+        return region.read_all().map_err(|error| region.explain(error));
     }
     let file = region.open_now().ok_or(ReadError::WouldWait)?;
     let mut bytes = vec![0; region.len()];
@@ -358,25 +377,4 @@ pub(super) fn read_bytes(
         Some(count) if count == bytes.len() => Ok(bytes),
         _ => Err(ReadError::WouldWait),
     }
-}
-
-pub(super) fn checked_batches<'a>(
-    segment: &Segment,
-    span: &Span,
-    bytes: &'a [u8],
-) -> Result<Vec<Batch<'a>>, ReadError> {
-    let batches: Result<Vec<_>, _> = batch::batches(bytes).collect();
-    let crc_of = |all: &[Batch<'_>]| all.iter().fold(0, |crc, it| headers_crc(crc, &it.header));
-    batches.ok().filter(|all| crc_of(all) == span.headers_crc).ok_or_else(|| condemn(segment, span))
-}
-
-/// Marks a span whose bytes are not what was indexed.
-pub(super) fn condemn(segment: &Segment, span: &Span) -> ReadError {
-    if segment.is_void() {
-        return ReadError::Changed;
-    }
-    let damage =
-        Damage { offsets: span.base..span.end(), bytes: span.bytes(), cause: Cause::Checksum };
-    segment.add_damage(damage.clone());
-    ReadError::Damaged(damage)
 }

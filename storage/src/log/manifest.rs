@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use larch_protocol::batch::Header;
 use larch_protocol::{LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +82,13 @@ pub struct Damage {
     pub cause: Cause,
 }
 
+impl Damage {
+    pub(super) fn of_batch(position: u64, header: &Header) -> Damage {
+        let bytes = position..position + header.batch_bytes as u64;
+        Damage { offsets: header.base_offset..header.end_offset(), bytes, cause: Cause::Checksum }
+    }
+}
+
 impl std::fmt::Display for Damage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Damage { offsets, bytes, cause } = self;
@@ -98,7 +106,7 @@ pub struct Extent {
     /// The generation in which its file was made. With `base`, this tells it from a segment that
     /// had the same name before a truncation.
     pub born: Generation,
-    /// How often compaction has put a new file under its name.
+    /// How often compaction or repair has put a new file under its name.
     pub rewrites: u32,
     /// Whether any of its batches has no record.
     pub has_empty_batches: bool,

@@ -13,8 +13,10 @@ mod checkpoint;
 mod compact;
 mod contents;
 mod copy;
+mod draft;
 mod epochs;
 mod follow;
+mod fresh;
 mod index;
 pub(crate) mod inspect;
 pub(crate) mod location;
@@ -23,16 +25,20 @@ mod manifest;
 mod producers;
 mod recover;
 mod region;
+mod repair;
 mod replay;
 mod scan;
 mod segment;
 mod staging;
 mod standing;
+mod swap;
 mod tail;
 mod trim;
 mod truncate;
+mod verify;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use larch_protocol::batch::Header;
@@ -42,7 +48,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cache::CacheLimits;
 pub(crate) use cache::Caches;
-pub use compact::{Compaction, CompactionConfig, CompactionError, History};
+pub use compact::{Compaction, CompactionConfig, History};
 pub use copy::{Copier, Piece, Progress};
 pub use epochs::EpochCache;
 pub use follow::CopyError;
@@ -51,9 +57,11 @@ pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaNam
 pub use producers::SequenceError;
 pub(crate) use recover::Hints;
 pub use region::{FileReadError, Region, RegionError};
+pub use repair::{Gift, Need, Patch, Repair};
 pub(crate) use replay::replay;
 pub use staging::Staging;
 pub use standing::Standing;
+pub use swap::RewriteError;
 
 use crate::{IoError, StorageError, Trouble};
 use checkpoint::Keeper;
@@ -162,6 +170,9 @@ pub struct Log {
     view: RwLock<View>,
     /// Set while a move finishes.
     frozen: AtomicBool,
+    stirred: AtomicBool,
+    /// Rises as a repair begins and as it ends, so it is odd during one.
+    repairs: AtomicU64,
     failure: OnceLock<StorageError>,
     observer: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -230,8 +241,18 @@ impl Log {
     /// The ranges that cannot be served, in order.
     pub fn damage(&self) -> Vec<Damage> {
         let view = self.view.read();
-        let all = view.segments.iter().flat_map(|segment| segment.extent().damage);
+        let all = view.segments.iter().flat_map(|it| it.contents.read().extent.damage.clone());
         all.filter(|damage| damage.offsets.end > view.start).collect()
+    }
+
+    /// Whether any of these offsets is known to be damaged.
+    pub fn is_damaged_in(&self, offsets: Range<Offset>) -> bool {
+        let overlaps =
+            |it: &Damage| it.offsets.start < offsets.end && offsets.start < it.offsets.end;
+        let view = self.view.read();
+        let mut holders =
+            view.segments_past(offsets.start).iter().take_while(|it| it.base < offsets.end);
+        holders.any(|segment| segment.contents.read().extent.damage.iter().any(overlaps))
     }
 
     /// Its leader epochs.
@@ -277,7 +298,20 @@ impl Log {
         if self.frozen.load(Ordering::SeqCst) { Err(LogError::Frozen) } else { Ok(()) }
     }
 
+    /// Has the directory look at it soon. An idle log is left alone.
+    pub(crate) fn stir(&self) {
+        if !self.stirred.swap(true, Ordering::SeqCst) {
+            self.location.caches.stirred.lock().push(self.name.id);
+        }
+    }
+
+    /// Comes before the directory looks.
+    pub(crate) fn calm(&self) {
+        self.stirred.store(false, Ordering::SeqCst);
+    }
+
     fn notify(&self) {
+        self.stir();
         self.observer.get().inspect(|changed| changed());
     }
 

@@ -81,6 +81,19 @@ impl Producers {
         }
     }
 
+    /// Whether a batch is sure to be new and in order once those in `before` have been stored.
+    pub(crate) fn continues(&self, before: &[Header], header: &Header) -> bool {
+        let Some(stamp) = header.producer else { return true };
+        let next_stamp = |earlier: &Header| {
+            let known = earlier.producer.filter(|it| it.id == stamp.id)?;
+            Some(ProducerStamp { base_sequence: next(earlier, known.base_sequence), ..known })
+        };
+        match before.iter().rev().find_map(next_stamp) {
+            Some(expected) => stamp == expected,
+            None => self.knows(stamp.id) && self.check(header) == Ok(None),
+        }
+    }
+
     /// Notes a batch that is in the log, with its offsets stamped.
     pub(crate) fn record(&mut self, header: &Header, now_ms: i64) {
         let Some(ProducerStamp { id, epoch, base_sequence: sequence }) = header.producer else {
@@ -99,6 +112,24 @@ impl Producers {
         producer.last_seen_ms = now_ms;
         if self.known.len() > PRODUCERS_MAX {
             self.forget_the_idlest();
+        }
+    }
+
+    /// Takes in what `other` knows of batches that were missing here.
+    pub(crate) fn absorb(&mut self, other: Producers) {
+        for (id, mut theirs) in other.known {
+            match self.known.remove(&id) {
+                Some(ours) if ours.epoch > theirs.epoch => theirs = ours,
+                Some(ours) if ours.epoch == theirs.epoch => {
+                    let both = theirs.recent.iter().chain(&ours.recent);
+                    let both = BTreeMap::from_iter(both.map(|&sent| (sent.stored.base, sent)));
+                    let older = both.len().saturating_sub(BATCHES_KEPT);
+                    theirs.recent = both.into_values().skip(older).collect();
+                    theirs.last_seen_ms = theirs.last_seen_ms.max(ours.last_seen_ms);
+                }
+                _ => {}
+            }
+            self.known.insert(id, theirs);
         }
     }
 

@@ -13,13 +13,14 @@ use larch_protocol::batch::Header;
 use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::Keeper;
-use super::compact::{History, settle_drafts};
+use super::compact::History;
 use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
 use super::location::{INDEX, Location, SEGMENT, is_segment};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
 use super::producers::Producers;
 use super::scan::Found;
 use super::segment::Segment;
+use super::swap::settle_drafts;
 use super::tail::Tail;
 use super::{EpochCache, Log, LogConfig, View, tail, trim};
 use crate::disk::Open;
@@ -84,7 +85,7 @@ impl Log {
                 && tail::file_size(&location, path).is_err_and(|it| it.trouble() == Trouble::Disk)
         };
         let out_of_reach = hints.suspects.iter().filter(fails).cloned().collect();
-        location.out_of_reach.get_or_init(|| out_of_reach);
+        *location.out_of_reach.lock() = out_of_reach;
         let (mut slots, mut manifest) = open_manifest(&location)?;
         let mut derived = Derived::load(&location, &manifest, None)?;
         let saved_epochs = derived.epochs.state.clone();
@@ -187,6 +188,8 @@ impl Log {
                 compacted_everywhere: Offset(0),
             }),
             frozen: false.into(),
+            stirred: false.into(),
+            repairs: 0.into(),
             failure: OnceLock::new(),
             observer: OnceLock::new(),
         }

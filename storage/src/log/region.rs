@@ -7,9 +7,10 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::ReadError;
 use super::manifest::{Cause, Damage};
 use super::segment::Segment;
-use crate::disk::File;
+use crate::disk::{File, Open};
 use crate::files::read_exact_at;
 use crate::{IoError, Op, Trouble};
 
@@ -56,13 +57,15 @@ pub enum RegionError {
 /// A run of whole batches in one segment, or what is left of one as it is sent.
 #[derive(Clone)]
 pub struct Region {
-    segment: Arc<Segment>,
-    bytes: Range<u64>,
+    pub(super) segment: Arc<Segment>,
+    pub(super) bytes: Range<u64>,
+    /// When all of it was read and found good.
+    pub(super) verified_ms: Option<i64>,
 }
 
 impl Region {
     pub(super) fn new(segment: &Arc<Segment>, bytes: Range<u64>) -> Region {
-        Region { segment: segment.clone(), bytes }
+        Region { segment: segment.clone(), bytes, verified_ms: None }
     }
 
     /// Its first byte's place in the file.
@@ -103,7 +106,22 @@ impl Region {
 
     /// Opens the file and checks that it is long enough.
     pub fn open(&self) -> Result<Arc<dyn File>, RegionError> {
-        let file = self.segment.open().map_err(|error| match error.is_not_found() {
+        self.check_opened(self.segment.open())
+    }
+
+    /// As [`Region::open`], to read what the device holds. The caller holds the log's `keeper`, so
+    /// the path names this segment's file.
+    pub(super) fn open_uncached(&self) -> Result<Arc<dyn File>, RegionError> {
+        let path = self.path();
+        let opened = self.segment.location.disk.open(&path, Open::ReadUncached);
+        self.check_opened(opened.map(Arc::from).map_err(Op::Open.on(&path)))
+    }
+
+    fn check_opened(
+        &self,
+        opened: Result<Arc<dyn File>, IoError>,
+    ) -> Result<Arc<dyn File>, RegionError> {
+        let file = opened.map_err(|error| match error.is_not_found() {
             true => self.ends_at(0),
             false => self.failed(error),
         })?;
@@ -144,6 +162,15 @@ impl Region {
             rest.advance(count);
         }
         Ok(())
+    }
+
+    /// What a failure to read it means to a lookup.
+    pub fn explain(&self, error: RegionError) -> ReadError {
+        match error {
+            RegionError::File(error) => ReadError::File { error, region: self.clone() },
+            // The next look finds the new segment, or the damage that has now been marked.
+            RegionError::Missing | RegionError::Stale => ReadError::Changed,
+        }
     }
 
     fn failed(&self, error: IoError) -> RegionError {

@@ -20,8 +20,8 @@ use crate::{IoError, Op, StorageError, Trouble};
 
 impl View {
     /// Keeps a copy of a write while it, with those before it, is small enough for the journal.
-    pub(super) fn keep_recent(&mut self, bytes: [&[u8]; 2], bytes_max: usize) {
-        let length = self.recent.len() + bytes[0].len() + bytes[1].len();
+    pub(super) fn keep_recent(&mut self, bytes: &[&[u8]], bytes_max: usize) {
+        let length = self.recent.len() + bytes.iter().map(|part| part.len()).sum::<usize>();
         match self.config.sync_appends && length <= bytes_max {
             true => bytes.iter().for_each(|part| self.recent.extend_from_slice(part)),
             false => self.recent = Vec::new(),

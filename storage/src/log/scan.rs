@@ -71,6 +71,19 @@ impl<'a> Scanner<'a> {
         Ok(Scanner { file, path, size, window, window_at: 0, forgiving, unreadable })
     }
 
+    /// Over a part of a file that has been read already.
+    pub(crate) fn over(bytes: &[u8], position: u64) -> Self {
+        Scanner {
+            file: None,
+            path: "".as_ref(),
+            size: position + bytes.len() as u64,
+            window: bytes.to_vec(),
+            window_at: position,
+            forgiving: false,
+            unreadable: Vec::new(),
+        }
+    }
+
     /// Reports each good batch and damaged range from `at` on, and returns where they end.
     pub(crate) fn walk(
         &mut self,

@@ -56,7 +56,7 @@ impl Log {
         let mut view = self.view.write();
         let (before, after) = (view.committed, offset.min(view.end.offset));
         view.committed = before.max(after);
-        after > before
+        (after > before).then(|| self.stir()).is_some()
     }
 
     /// See [`EpochCache::end_of`](super::EpochCache::end_of).

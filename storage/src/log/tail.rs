@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::Offset;
+use larch_protocol::batch::Header;
 
 use super::EpochCache;
 use super::contents::{Contents, warn_of_damage};
 use super::location::{CUT, Location, SEGMENT, parse_segment_file};
-use super::manifest::{Manifest, Mark};
+use super::manifest::{Damage, Manifest, Mark};
 use super::recover::{Derived, Hints};
 use super::scan::{Cursor, Found, Ground, Scanner};
 use super::segment::Segment;
@@ -184,6 +185,12 @@ impl<'a> Tail<'a> {
             self.epochs.epoch_at(contents.extent.end),
             ground,
             |found| {
+                let found = match found {
+                    Found::Batch { position, header } if self.has_a_wrong_epoch(header) => {
+                        Found::Damage(Damage::of_batch(position, header))
+                    }
+                    found => found,
+                };
                 match &found {
                     Found::Batch { header, .. } => self.derived.observe(header, self.now_ms),
                     Found::Damage(damage) => {
@@ -195,6 +202,13 @@ impl<'a> Tail<'a> {
             },
         )?;
         Ok(())
+    }
+
+    /// Where one epoch gives way to the next, a flipped bit can leave the batches in order.
+    fn has_a_wrong_epoch(&self, header: &Header) -> bool {
+        let known = self.epochs.epoch_at(header.base_offset);
+        let is_final = known.is_some() && header.base_offset < self.derived.epochs.end;
+        header.leader_epoch < known || (is_final && header.leader_epoch != known)
     }
 }
 

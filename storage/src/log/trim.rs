@@ -110,9 +110,13 @@ fn grace_ms(retention_ms: i64) -> i64 {
     (retention_ms / 60_000).min(15) * 1000
 }
 
-/// A segment is as old as its newest record, or as its last append if no record has a timestamp.
+/// A segment is as old as its newest record. Its last append stands in for a record that has no
+/// timestamp, or is damaged.
 pub(super) fn newest_ms(extent: &Extent) -> i64 {
-    if extent.max_timestamp >= 0 { extent.max_timestamp } else { extent.last_append_ms }
+    match extent.max_timestamp {
+        known @ 0.. if extent.damage.is_empty() => known,
+        known => known.max(extent.last_append_ms),
+    }
 }
 
 pub(super) fn list(location: &Location) -> Result<Vec<Entry>, IoError> {

@@ -168,18 +168,19 @@ fn shorten(segment: &Arc<Segment>, offset: Offset) -> Result<Contents, StorageEr
         offset: span.end(),
     });
     let (bytes, end) = cut_span.map_or((extent.bytes, extent.end), |s| (s.bytes().end, s.end()));
-    let before = |damage: &&Damage| damage.offsets.end <= from.offset;
-    let mut contents = Contents {
-        extent: Extent {
-            bytes: from.position,
-            end: from.offset,
-            max_timestamp: index.spans.iter().map(|span| span.max_timestamp).max().unwrap_or(-1),
-            damage: extent.damage.iter().filter(before).cloned().collect(),
-            ..extent
-        },
-        index: Some(index),
-        saved_bytes: None,
+    let before = |damage: &Damage| {
+        let offsets = damage.offsets.start..damage.offsets.end.min(from.offset);
+        let bytes = damage.bytes.start..damage.bytes.end.min(from.position);
+        (!offsets.is_empty()).then_some(Damage { offsets, bytes, ..*damage })
     };
+    let kept = Extent {
+        bytes: from.position,
+        end: from.offset,
+        max_timestamp: index.spans.iter().map(|span| span.max_timestamp).max().unwrap_or(-1),
+        damage: extent.damage.iter().filter_map(before).collect(),
+        ..extent
+    };
+    let mut contents = Contents { index: Some(index), saved_bytes: None, ..Contents::listed(kept) };
     let last_append_ms = extent.last_append_ms;
     walk_durable(&segment.location, &Extent { bytes, end, ..extent }, from, false, |found| {
         let ends = match &found {

@@ -4,6 +4,7 @@
 //! threads, so a hung disk stalls only its own partitions. Every failure is told to the witness.
 
 mod pool;
+mod syncs;
 mod upkeep;
 mod watched;
 mod writes;
@@ -11,6 +12,9 @@ mod writes;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
+pub use pool::corked;
 pub use upkeep::{Reserve, Room};
 pub use watched::Timing;
 pub use writes::{Append, AppendError};
@@ -34,6 +38,8 @@ pub enum Lane {
     Reread,
     /// Opening, creating, trimming, copying and deleting logs.
     Admin,
+    /// The scrubber's reads.
+    Scrub,
 }
 
 /// A directory's threads.
@@ -45,7 +51,8 @@ pub struct Workers {
     read: Pool,
     reread: Pool,
     admin: Pool,
-    /// Runs one group of syncs at a time, spread over `sync_helpers`.
+    scrub: Pool,
+    /// Writes one group of the journal at a time, and leaves other syncs to `sync_helpers`.
     sync: Pool,
     sync_helpers: Pool,
     marks: Pool,
@@ -53,6 +60,8 @@ pub struct Workers {
     journal: Pool,
     keeper: Pool,
     writes: writes::Writes,
+    syncs: syncs::Syncs,
+    due: Mutex<upkeep::Due>,
     room: Room,
 }
 
@@ -71,12 +80,15 @@ impl Workers {
             read: Pool::new("larch-read", READERS),
             reread: Pool::new("larch-reread", 1),
             admin: Pool::new("larch-admin", 8),
+            scrub: Pool::new("larch-scrub", 1),
             sync: Pool::new("larch-sync", 1),
             sync_helpers: Pool::new("larch-sync", 15),
             marks: Pool::new("larch-marks", 1),
             journal: Pool::new("larch-journal", 1),
             keeper: Pool::new("larch-keeper", 1),
             writes: writes::Writes::new(queue_bytes_max),
+            syncs: syncs::Syncs::new(),
+            due: Mutex::default(),
             room: Room::new(reserve),
         })
     }
@@ -99,10 +111,11 @@ impl Workers {
     /// Queues a job. After [`Workers::stop`] it is dropped.
     pub fn spawn(&self, lane: Lane, job: impl FnOnce() + Send + 'static) {
         match lane {
-            Lane::Write => self.write.spawn(job),
+            Lane::Write => self.after_appends(job),
             Lane::Read => self.read.spawn(job),
             Lane::Reread => self.reread.spawn(job),
             Lane::Admin => self.admin.spawn(job),
+            Lane::Scrub => self.scrub.spawn(job),
         }
     }
 
@@ -140,10 +153,20 @@ impl Workers {
         self.pools().iter().all(|pool| pool.is_idle()) && self.disk.is_quiet()
     }
 
-    fn pools(&self) -> [&Pool; 9] {
+    fn pools(&self) -> [&Pool; 10] {
         let Workers {
-            write, read, reread, admin, sync, sync_helpers, marks, journal, keeper, ..
+            write,
+            read,
+            reread,
+            admin,
+            scrub,
+            sync,
+            sync_helpers,
+            marks,
+            journal,
+            keeper,
+            ..
         } = self;
-        [write, read, reread, admin, sync, sync_helpers, marks, journal, keeper]
+        [write, read, reread, admin, scrub, sync, sync_helpers, marks, journal, keeper]
     }
 }

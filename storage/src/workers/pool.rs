@@ -1,6 +1,6 @@
 //! A bounded set of threads that take jobs in order. Threads start on demand and end when idle.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -13,6 +13,21 @@ type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
     static IN_POOL: Cell<bool> = const { Cell::new(false) };
+    /// `Some` within [`corked`]: the pools to wake at its end.
+    static CORKED: RefCell<Option<Vec<Pool>>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, which does not wait, and only then wakes the writers for the appends that it has
+/// queued. So what a client has pipelined costs one hop between threads, and one write.
+pub fn corked<T>(work: impl FnOnce() -> T) -> T {
+    struct Cork(Option<Vec<Pool>>);
+    impl Drop for Cork {
+        fn drop(&mut self) {
+            CORKED.replace(self.0.take()).iter().flatten().for_each(Pool::wake);
+        }
+    }
+    let _cork = Cork(CORKED.replace(Some(Vec::new())));
+    work()
 }
 
 /// Whether this thread is one that may wait for a disk.
@@ -45,11 +60,37 @@ impl Pool {
 
     /// Queues a job. A stopped pool drops it.
     pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        self.queue(job);
+        self.wake();
+    }
+
+    /// As [`Pool::spawn`], but the job may wait until the pool is woken.
+    pub(super) fn queue(&self, job: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state.lock();
-        if state.stopped {
+        if !state.stopped {
+            state.queue.push_back(Box::new(job));
+        }
+    }
+
+    /// Wakes it, at the end of [`corked`] if this runs within that.
+    pub(super) fn wake_soon(&self) {
+        let is_noted = CORKED.with_borrow_mut(|corked| {
+            let Some(pools) = corked else { return false };
+            if !pools.iter().any(|pool| Arc::ptr_eq(&pool.0, &self.0)) {
+                pools.push(self.clone());
+            }
+            true
+        });
+        if !is_noted {
+            self.wake();
+        }
+    }
+
+    pub(super) fn wake(&self) {
+        let mut state = self.0.state.lock();
+        if state.queue.is_empty() {
             return;
         }
-        state.queue.push_back(Box::new(job));
         let wanted = (state.running + state.queue.len()).min(self.0.threads_max);
         if state.threads < wanted {
             let shared = self.0.clone();

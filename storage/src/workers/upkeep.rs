@@ -1,10 +1,11 @@
 //! What a directory does by the clock: marks, checkpoints, retention, and watching its room.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use larch_protocol::{Offset, now_ms};
+use larch_protocol::{Offset, PartitionId, now_ms};
 use parking_lot::Mutex;
 
 use super::Workers;
@@ -14,6 +15,16 @@ use crate::log::Log;
 
 /// No record stays in the journal alone for much longer, however little is written.
 const JOURNAL_AGE_MAX: Duration = Duration::from_secs(10);
+
+/// A log that does not change is looked at this rarely, for what its age makes due.
+const TICKS_PER_ROUND: usize = 20;
+
+/// The logs that each chore has yet to look at.
+#[derive(Debug, Default)]
+pub(super) struct Due {
+    marks: BTreeSet<PartitionId>,
+    keeper: BTreeSet<PartitionId>,
+}
 
 /// How much of a volume appends leave free, for metadata, recovery and deleting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +61,13 @@ impl Room {
         self.space().map_or(0, |space| space.free_bytes.saturating_sub(self.reserve_bytes(space)))
     }
 
+    /// What new replicas may take of that, and still leave room for those beside them: all but a
+    /// fiftieth of the volume, up to 256 MiB.
+    pub fn fill_bytes(&self) -> u64 {
+        let margin = |space: Space| (space.total_bytes / 50).min(256 << 20);
+        self.spare_bytes().saturating_sub(self.space().map_or(0, margin))
+    }
+
     /// Refuses appends, or takes them again, and returns the old setting. This is the health
     /// manager's to call.
     pub fn set_full(&self, full: bool) -> bool {
@@ -78,21 +96,28 @@ impl Workers {
         dir: &Arc<LogDir>,
         expirable: impl Fn(&Log) -> Option<Offset> + Send + 'static,
     ) {
+        let (logs, due) = (dir.logs_to_tend(TICKS_PER_ROUND), &mut *self.due.lock());
+        for waiting in [&mut due.marks, &mut due.keeper] {
+            waiting.extend(logs.iter().map(|log| log.name().id));
+        }
+        let take = |waiting: &mut BTreeSet<_>| {
+            Vec::from_iter(std::mem::take(waiting).into_iter().filter_map(|id| dir.log(id)))
+        };
         if self.marks.is_idle() {
-            let (workers, dir) = (self.clone(), dir.clone());
+            let (workers, dir, logs) = (self.clone(), dir.clone(), take(&mut due.marks));
             self.marks.spawn(move || {
-                let _told = workers.witness.heard(dir.save_marks());
+                let _told = workers.witness.heard(dir.save_marks_of(logs));
                 workers.watch_room(&dir);
             });
         }
-        let is_old = self.writes.checkpoint_began.lock().elapsed() >= JOURNAL_AGE_MAX;
+        let is_old = self.syncs.checkpoint_began.lock().elapsed() >= JOURNAL_AGE_MAX;
         if is_old || dir.journal_needs_checkpoint() {
             self.checkpoint_soon(dir);
         }
         if self.keeper.is_idle() {
-            let (workers, dir) = (self.clone(), dir.clone());
+            let (workers, dir, logs) = (self.clone(), dir.clone(), take(&mut due.keeper));
             self.keeper.spawn(move || {
-                dir.logs().into_iter().for_each(|log| workers.keep(&dir, expirable(&log), log));
+                logs.into_iter().for_each(|log| workers.keep(&dir, expirable(&log), log));
             });
         }
     }
@@ -118,11 +143,9 @@ impl Workers {
                 || self.measure(dir))
     }
 
-    /// Whether a new replica may take `bytes` more, and still leave room for those beside it: a
-    /// fiftieth of the volume above the reserve, up to 256 MiB. Blocks.
+    /// Whether a new replica may take `bytes` more. Blocks.
     pub fn has_room_to_fill(&self, dir: &LogDir, bytes: u64) -> bool {
-        let margin = |space: Space| (space.total_bytes / 50).min(256 << 20);
-        self.measure(dir) && self.room.spare_bytes() > bytes + self.room.space().map_or(0, margin)
+        self.measure(dir) && self.room.fill_bytes() > bytes
     }
 
     /// Asks the volume, and returns whether it has room above the reserve.

@@ -2,7 +2,11 @@
 //!
 //! Invariants: once it is shut no new call reaches the disk, and a file is never closed on a
 //! thread that may not wait.
+//!
+//! A sync waits behind all that the device has been asked to read. So while syncs are frequent,
+//! reads are short and the kernel does not read ahead.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -14,6 +18,10 @@ use parking_lot::Mutex;
 use super::pool::{self, Pool};
 use crate::Op;
 use crate::disk::{Disk, Entry, File, Open, Space};
+
+/// Syncs are frequent if this many have ended within a second.
+const FREQUENT_SYNCS: usize = 24;
+const SHORT_READ_BYTES: usize = 128 << 10;
 
 /// A call that has not returned.
 #[derive(Clone, Debug)]
@@ -49,6 +57,8 @@ struct Calls {
     /// One place for each thread that has been inside a call at the same time as the others.
     places: Vec<Option<Call>>,
     timings: [Timing; Op::Close as usize + 1],
+    /// When the last few syncs ended.
+    syncs: VecDeque<Instant>,
     shut: bool,
 }
 
@@ -105,7 +115,16 @@ impl Watch {
         let began = calls.places[place].take().map_or(ended, |call| call.began);
         let timing = &mut calls.timings[op as usize];
         *timing = Timing { calls: timing.calls + 1, spent: timing.spent + (ended - began) };
+        if op == Op::Sync {
+            calls.syncs.truncate(FREQUENT_SYNCS - 1);
+            calls.syncs.push_front(ended);
+        }
         result
+    }
+
+    fn are_syncs_frequent(&self) -> bool {
+        let oldest = self.calls.lock().syncs.get(FREQUENT_SYNCS - 1).copied();
+        oldest.is_some_and(|ended| ended.elapsed() < Duration::from_secs(1))
     }
 }
 
@@ -170,7 +189,14 @@ impl WatchedFile {
 
 impl File for WatchedFile {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize> {
-        self.call(Op::Read, Some(position), |file| file.read_at(buffer, position))
+        let is_short = self.watch.are_syncs_frequent();
+        let bytes = if is_short { buffer.len().min(SHORT_READ_BYTES) } else { buffer.len() };
+        self.call(Op::Read, Some(position), |file| {
+            if is_short {
+                file.fetch_exactly(position, bytes);
+            }
+            file.read_at(&mut buffer[..bytes], position)
+        })
     }
 
     fn write_at(&self, parts: &[IoSlice<'_>], position: u64) -> io::Result<usize> {

@@ -1,22 +1,24 @@
-//! Appends, and the syncs that follow them in groups.
+//! Appends, which reach the writer's thread in groups.
 //!
-//! While one group of logs is being synced the next one gathers, so the busier a directory is, the
-//! more appends each sync covers. [`Workers::sync_group`] is the one place that makes them durable:
-//! small ones by one sync of the journal, and large ones in place.
+//! Invariant: the appends to one log, and all else on [`Lane::Write`](super::Lane::Write), take
+//! effect in the order in which they were queued. Those of a group share a write where they can.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Instant;
+use std::sync::{Arc, Weak};
 
 use larch_protocol::batch::Admitted;
-use larch_protocol::{LeaderEpoch, PartitionId, now_ms};
+use larch_protocol::{LeaderEpoch, now_ms};
 use parking_lot::Mutex;
 
 use super::Workers;
 use crate::LogDir;
-use crate::disk::Space;
 use crate::log::{Appended, Log, LogError};
+
+/// With this much gathered, the writer is woken although more is coming.
+const GATHERED_BYTES: usize = 512 << 10;
+/// One write takes at most this many batches, and no more once it is this long.
+const WRITE_BATCHES_MAX: usize = 64;
+const WRITE_BYTES: usize = 1 << 20;
 
 /// A batch on its way to a log.
 #[derive(Debug)]
@@ -51,20 +53,22 @@ pub(super) struct Writes {
     queue_bytes_max: usize,
     queue_bytes: AtomicUsize,
     pub(super) finished: AtomicBool,
-    pub(super) checkpoint_began: Mutex<Instant>,
-    /// The next group. A job to sync it is queued whenever it is not empty.
-    unsynced: Mutex<BTreeMap<PartitionId, Arc<Log>>>,
+    /// The group that is still open. Its job owns it, so it goes when that is dropped.
+    gathering: Mutex<Weak<Group>>,
+}
+
+/// `None` once the writer has taken it.
+type Group = Mutex<Option<Vec<Queued>>>;
+
+struct Queued {
+    append: Append,
+    done: Box<dyn FnOnce(Result<Appended, AppendError>) + Send>,
 }
 
 impl Writes {
     pub(super) fn new(queue_bytes_max: usize) -> Writes {
-        Writes {
-            queue_bytes_max,
-            queue_bytes: 0.into(),
-            finished: false.into(),
-            checkpoint_began: Mutex::new(Instant::now()),
-            unsynced: Mutex::default(),
-        }
+        let (queue_bytes, finished, gathering) = Default::default();
+        Writes { queue_bytes_max, queue_bytes, finished, gathering }
     }
 }
 
@@ -81,27 +85,74 @@ impl Workers {
         if self.writes.queue_bytes.load(Relaxed) > self.writes.queue_bytes_max {
             return done(Err(AppendError::Backlog));
         }
-        self.writes.queue_bytes.fetch_add(bytes, Relaxed);
-        let (workers, dir) = (self.clone(), dir.clone());
-        self.write.spawn(move || {
-            let outcome = workers.write_now(&dir, append);
-            workers.writes.queue_bytes.fetch_sub(bytes, Relaxed);
-            done(outcome);
-        });
+        let waiting_bytes = self.writes.queue_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let mut queued = Some(Queued { append, done: Box::new(done) });
+        let mut gathering = self.writes.gathering.lock();
+        if let Some(group) = gathering.upgrade() {
+            group.lock().iter_mut().for_each(|open| open.extend(queued.take()));
+        }
+        if let Some(first) = queued {
+            let (workers, dir) = (self.clone(), dir.clone());
+            let group = Arc::new(Mutex::new(Some(vec![first])));
+            *gathering = Arc::downgrade(&group);
+            self.write.queue(move || {
+                let appends = group.lock().take();
+                workers.write_group(&dir, appends.unwrap_or_default());
+            });
+        }
+        drop(gathering);
+        if waiting_bytes >= GATHERED_BYTES { self.write.wake() } else { self.write.wake_soon() }
     }
 
-    fn write_now(
+    /// Queues a job for the writer, between the appends before it and those after.
+    pub(super) fn after_appends(&self, job: impl FnOnce() + Send + 'static) {
+        let mut gathering = self.writes.gathering.lock();
+        *gathering = Weak::new();
+        self.write.queue(job);
+        drop(gathering);
+        self.write.wake_soon();
+    }
+
+    fn write_group(self: &Arc<Self>, dir: &Arc<LogDir>, mut group: Vec<Queued>) {
+        group.sort_by_key(|queued| queued.append.log.name().id);
+        let mut rest = group.into_iter();
+        while let Some(Queued { append: first, .. }) = rest.as_slice().first() {
+            let mut bytes = 0;
+            let joins = |next: &&Append| {
+                let joins = Arc::ptr_eq(&next.log, &first.log) && next.epoch == first.epoch;
+                let joins = joins && bytes < WRITE_BYTES;
+                bytes += if joins { next.batch.bytes().len() } else { 0 };
+                joins
+            };
+            let run = rest.as_slice().iter().map(|it| &it.append).take(WRITE_BATCHES_MAX);
+            let batches = Vec::from_iter(run.take_while(joins).map(|it| &it.batch));
+            let outcomes = match self.write_some(dir, first, &batches, bytes) {
+                Ok(stored) => Vec::from_iter(stored.into_iter().map(Ok)),
+                Err(error) => vec![Err(error)],
+            };
+            for (outcome, Queued { append, done }) in outcomes.into_iter().zip(&mut rest) {
+                self.writes.queue_bytes.fetch_sub(append.batch.bytes().len(), Relaxed);
+                drop(append);
+                done(outcome);
+            }
+        }
+    }
+
+    /// `batches` begins with that of `first`. An error is that one's alone.
+    fn write_some(
         self: &Arc<Self>,
         dir: &Arc<LogDir>,
-        append: Append,
-    ) -> Result<Appended, AppendError> {
-        let Append { log, batch, epoch } = append;
-        self.write_with(dir, &log, batch.bytes().len(), || {
+        first: &Append,
+        batches: &[&Admitted],
+        bytes: usize,
+    ) -> Result<Vec<Appended>, AppendError> {
+        let Append { log, batch, epoch } = first;
+        self.write_with(dir, log, bytes, || {
             let follows = batch.header().producer.filter(|_| batch.has_predecessor);
             if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
                 return Err(AppendError::Gap);
             }
-            Ok(self.witness.heard(log.append(&batch, epoch, now_ms()))?)
+            Ok(self.witness.heard(log.append_some(batches, *epoch, now_ms()))?)
         })
     }
 
@@ -125,50 +176,5 @@ impl Workers {
             self.sync_soon(dir, log.clone());
         }
         written
-    }
-
-    pub(super) fn sync_soon(self: &Arc<Self>, dir: &Arc<LogDir>, log: Arc<Log>) {
-        let mut group = self.writes.unsynced.lock();
-        let first = group.is_empty();
-        group.insert(log.name().id, log);
-        drop(group);
-        if first {
-            let (workers, dir) = (self.clone(), dir.clone());
-            self.sync.spawn(move || workers.sync_group(&dir));
-        }
-    }
-
-    fn sync_group(self: &Arc<Self>, dir: &Arc<LogDir>) {
-        let group = std::mem::take(&mut *self.writes.unsynced.lock());
-        let mut logs = Vec::from_iter(group.into_values());
-        let may_grow = |bytes, all_bytes| {
-            let is_modest = |space: Space| all_bytes <= space.total_bytes / 20;
-            self.room.space().is_some_and(is_modest) && self.has_room_to_fill(dir, bytes)
-        };
-        let _told = self.witness.heard(dir.journal(&mut logs, may_grow));
-        if dir.journal_needs_checkpoint() {
-            self.checkpoint_soon(dir);
-        }
-        logs.retain(|log| log.is_dirty());
-        self.sync_all(logs);
-    }
-
-    /// The file system joins syncs that run side by side into one commit of its own journal.
-    fn sync_all(self: &Arc<Self>, logs: Vec<Arc<Log>>) {
-        let workers = self.clone();
-        self.sync_helpers.for_each(logs, move |log| drop(workers.witness.heard(log.sync())));
-    }
-
-    /// Starts a checkpoint of the journal, unless one is running.
-    pub(super) fn checkpoint_soon(self: &Arc<Self>, dir: &Arc<LogDir>) {
-        if self.journal.is_idle() {
-            *self.writes.checkpoint_began.lock() = Instant::now();
-            let (workers, dir) = (self.clone(), dir.clone());
-            self.journal.spawn(move || {
-                let checkpoint = dir.begin_checkpoint();
-                workers.sync_all(checkpoint.logs.clone());
-                let _told = workers.witness.heard(dir.finish_checkpoint(checkpoint));
-            });
-        }
     }
 }

@@ -12,6 +12,7 @@ use larch_storage::log::{ReadLimits, Slice};
 
 use super::session::{Session, Wanted, is_urgent};
 use crate::api::{Client, Records};
+use crate::heal::{self, Outlook};
 use crate::replica::{self, Replica};
 
 /// Kafka's `fetch.max.bytes`.
@@ -143,7 +144,16 @@ impl<'a> Round<'a> {
         };
         let Slice { region, more } = match reply.preferred_replica {
             Some(_) => Slice::default(),
-            None => replica.read_records(offset, limits, self.client.tells_sides_apart).await?,
+            None => match replica.read_records(offset, limits, self.client.tells_sides_apart).await
+            {
+                // Clients try again on this code, and give up on the other.
+                Err(ErrorCode::CORRUPT_MESSAGE)
+                    if heal::outlook(&self.client.broker, id, offset) != Outlook::Lost =>
+                {
+                    return Err(ErrorCode::KAFKA_STORAGE_ERROR);
+                }
+                read => read?,
+            },
         };
         self.bytes += region.as_ref().map_or(0, |region| region.len());
         if more && region.is_none() {

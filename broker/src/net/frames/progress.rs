@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::net::Ending;
 use crate::net::budget::{Budget, STALL_LIMIT};
+use crate::waiting::at_once;
 
 /// A frame must grow by this fraction of the memory that it holds: within [`STALL_LIMIT`] while
 /// others wait for memory, and otherwise within [`PERIODS_MAX`] times that.
@@ -15,7 +16,8 @@ const PERIODS_MAX: u32 = 6;
 
 pub struct Progress<'a> {
     budget: &'a Budget,
-    next_look: Instant,
+    /// `None` until it first has to wait.
+    next_look: Option<Instant>,
     /// What has arrived, and how many looks have passed, since it last did well enough.
     arrived_bytes: usize,
     periods: u32,
@@ -23,7 +25,7 @@ pub struct Progress<'a> {
 
 impl<'a> Progress<'a> {
     pub fn new(budget: &'a Budget) -> Self {
-        Progress { budget, next_look: Instant::now() + STALL_LIMIT, arrived_bytes: 0, periods: 0 }
+        Progress { budget, next_look: None, arrived_bytes: 0, periods: 0 }
     }
 
     pub fn advance(&mut self, bytes: usize) {
@@ -37,8 +39,12 @@ impl<'a> Progress<'a> {
         read: impl Future<Output = io::Result<T>>,
     ) -> Result<T, Ending> {
         let mut read = pin!(read);
+        if let Some(outcome) = at_once(&mut read).await {
+            return outcome.map_err(cut_short);
+        }
         loop {
-            match timeout_at(self.next_look, &mut read).await {
+            let next_look = *self.next_look.get_or_insert_with(|| Instant::now() + STALL_LIMIT);
+            match timeout_at(next_look, &mut read).await {
                 Ok(outcome) => return outcome.map_err(cut_short),
                 Err(_) => self.look(held_bytes).map_err(|why| Ending::Refused(why.into()))?,
             }
@@ -47,13 +53,13 @@ impl<'a> Progress<'a> {
 
     /// Awaits something that is not the sender's doing, with the clock stopped.
     pub async fn excuse(&mut self, wait: impl Future<Output = ()>) {
-        let began = Instant::now();
+        let left = self.next_look.map(|then| then.saturating_duration_since(Instant::now()));
         wait.await;
-        self.next_look += began.elapsed();
+        self.next_look = left.map(|left| Instant::now() + left);
     }
 
     fn look(&mut self, held_bytes: usize) -> Result<(), &'static str> {
-        self.next_look = Instant::now() + STALL_LIMIT;
+        self.next_look = None;
         self.periods += 1;
         if self.arrived_bytes > held_bytes / FRACTION {
             (self.arrived_bytes, self.periods) = (0, 0);

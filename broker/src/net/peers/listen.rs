@@ -17,7 +17,7 @@ use super::{MAGIC, Purpose, Stream, read_frame, write_frame};
 use crate::broker::Broker;
 use crate::http::status;
 use crate::net::{Accepted, Acceptor, Budget, Ending, Plain, Tls, accept_each, accept_tls, tune};
-use crate::replication;
+use crate::{heal, replication};
 
 const CONNECTIONS_MAX: usize = 4096;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
@@ -64,7 +64,13 @@ impl Server {
             (Accepted::Tls(stream), Purpose::Status) => {
                 Err(status::answer(stream, self.broker.get()).await)
             }
-            (stream, Purpose::Following) => Err(self.feed(stream).await),
+            (Accepted::Plain(stream), Purpose::Repair) => {
+                Err(heal::give(stream, self.started()?).await)
+            }
+            (Accepted::Tls(stream), Purpose::Repair) => {
+                Err(heal::give(stream, self.started()?).await)
+            }
+            (stream, Purpose::Following) => Err(self.feed(stream, self.started()?).await),
         }
     }
 
@@ -86,10 +92,12 @@ impl Server {
         }
     }
 
-    async fn feed(&self, stream: Accepted) -> Ending {
-        let Some(broker) = self.broker.get() else {
-            return Ending::Disconnected(io::Error::other("this node is still starting"));
-        };
+    fn started(&self) -> Result<&Arc<Broker>, Ending> {
+        let starting = || Ending::Disconnected(io::Error::other("this node is still starting"));
+        self.broker.get().ok_or_else(starting)
+    }
+
+    async fn feed(&self, stream: Accepted, broker: &Broker) -> Ending {
         let (reserve, metrics) = (self.reserve.clone(), &broker.metrics);
         match stream {
             Accepted::Plain(stream) => {
@@ -108,7 +116,8 @@ impl Server {
 async fn greet(stream: &mut impl Stream) -> Result<Purpose, Ending> {
     let mut greeting = [0; 6];
     stream.read_exact(&mut greeting).await.map_err(Ending::Disconnected)?;
-    let mut known = [Purpose::Calls, Purpose::Following, Purpose::Status].into_iter();
+    let mut known =
+        [Purpose::Calls, Purpose::Following, Purpose::Status, Purpose::Repair].into_iter();
     known.find(|purpose| purpose.greeting() == greeting).ok_or_else(|| {
         Ending::Refused(match greeting {
             [.., purpose, version] if greeting[..4] == MAGIC => {

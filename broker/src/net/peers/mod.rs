@@ -32,6 +32,7 @@ pub enum Purpose {
     Calls = 0,
     Following = 1,
     Status = 2,
+    Repair = 3,
 }
 
 impl Purpose {
@@ -68,7 +69,7 @@ pub async fn open(
     Ok((peers, dialer))
 }
 
-async fn write_frame(to: &mut impl Stream, body: Bytes) -> io::Result<()> {
+pub async fn write_frame(to: &mut impl Stream, body: Bytes) -> io::Result<()> {
     let length = u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes();
     to.write_all_buf(&mut bytes::Buf::chain(&length[..], body)).await?;
     to.flush().await

@@ -46,10 +46,14 @@ impl Follower {
             Verdict::Diverged { epoch, end } => {
                 Some(Job::Truncate(divergence::cut_point(step.log, epoch, end)))
             }
-            Verdict::News | Verdict::Records => {
+            Verdict::News | Verdict::Records | Verdict::Hole { .. } => {
                 step.effects.extend(step.log.commit(committed).then_some(Effect::Wake));
                 step.log.note_compacted_everywhere(answer.compacted_everywhere);
                 self.trim_to = start;
+                if let Verdict::Hole { start, end, epoch: written_in } = verdict {
+                    let skip = Job::Skip { offsets: start..end, epoch: written_in, committed };
+                    return (written_in <= epoch).then_some(skip);
+                }
                 let any = verdict == Verdict::Records && !records.is_empty();
                 any.then_some(Job::Append { records, epoch, committed })
             }

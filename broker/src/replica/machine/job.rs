@@ -1,5 +1,7 @@
 //! The changes that a replica makes to its log.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use larch_protocol::{LeaderEpoch, Offset};
 use larch_storage::log::{Log, LogError};
@@ -24,6 +26,15 @@ pub enum Job {
         /// Its high watermark.
         committed: Offset,
     },
+    /// Goes on after offsets that the leader has lost.
+    Skip {
+        /// The offsets.
+        offsets: Range<Offset>,
+        /// The epoch in which they were written.
+        epoch: LeaderEpoch,
+        /// The leader's high watermark.
+        committed: Offset,
+    },
     /// Drops the records from this offset on.
     Truncate(Offset),
     /// Drops every record, and goes on from this offset.
@@ -42,6 +53,11 @@ impl Job {
                 let appended = log.append_copies(records, epoch, now_ms);
                 log.commit(committed);
                 appended
+            }
+            Job::Skip { ref offsets, epoch, committed } => {
+                let skipped = log.skip(offsets.clone(), epoch, now_ms);
+                log.commit(committed);
+                skipped
             }
             Job::Truncate(offset) => log.truncate(offset, now_ms).map(drop),
             Job::Restart(offset) => log.restart_at(offset, now_ms),

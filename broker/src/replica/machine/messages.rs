@@ -65,4 +65,13 @@ pub enum Verdict {
     },
     /// It cannot be joined to the leader's. The follower starts again at the leader's start.
     Restart,
+    /// It agrees, and the offsets that come next are damaged at the leader, which has found no copy.
+    Hole {
+        /// The first of them.
+        start: Offset,
+        /// The offset after their last.
+        end: Offset,
+        /// The epoch in which they were written.
+        epoch: LeaderEpoch,
+    },
 }

@@ -368,7 +368,7 @@ impl Machine {
         match (job, &self.assignment) {
             (Job::Follow, _) => self.following = true,
             // It has moved the high watermark, which consumers of a follower wait for.
-            (Job::Append { .. }, _) => step.effects.push(Effect::Wake),
+            (Job::Append { .. } | Job::Skip { .. }, _) => step.effects.push(Effect::Wake),
             (Job::Lead(epoch), Some(assignment)) if self.duty == Duty::Lead(epoch) => {
                 self.role = Role::Leader(Leader::new(step, assignment, self.timing));
                 step.effects.push(Effect::Wake);
@@ -393,8 +393,10 @@ impl Machine {
 
     fn wanted_update(&self, step: &Step<'_>, assignment: &Assignment) -> Option<Update> {
         let log = step.log;
+        let rebuilt = || assignment.ends_a_rebuild(log).then_some(Update::Rebuilt);
         match (&self.role, self.duty) {
-            (Role::Leader(leader), _) => leader.pending_update(),
+            (Role::Leader(leader), _) => leader.pending_update().or_else(rebuilt),
+            (Role::Follower(_), _) => rebuilt(),
             (_, Duty::Wait(Some(_))) if log.is_doubted() => Some(Update::Doubt(self.doubt)),
             (_, Duty::Wait(Some(_))) if assignment.wiped => Some(Update::Found),
             (_, Duty::Wait(Some(_))) if assignment.leads() => Some(Update::Reopened),

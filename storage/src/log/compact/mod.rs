@@ -9,11 +9,9 @@
 //!   So recovery and followers check a compacted log like any other, and no epoch loses its start.
 //! - Until a swap is in the manifest, a failure costs only the draft.
 
-mod draft;
 mod history;
 mod keys;
 mod plan;
-mod swap;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,39 +21,22 @@ use larch_protocol::batch::{Batch, Record, Thinned};
 
 pub use history::History;
 pub use plan::CompactionConfig;
-pub(super) use swap::settle_drafts;
 
-use super::index::Span;
-use super::lookup::{
-    DECOMPRESSED_BYTES_MAX, Patience, ReadError, checked_batches, condemn, read_bytes, with_index,
-};
-use super::manifest::Generation;
+use super::draft::Draft;
+use super::lookup::{DECOMPRESSED_BYTES_MAX, ReadError};
 use super::segment::Segment;
+use super::swap::{Lease, RewriteError};
+use super::verify::Run;
 use super::{Log, LogError};
-use draft::Draft;
 use keys::Keys;
 
-/// A step reads whole spans up to this size, or one larger batch.
-const STEP_BYTES: u64 = 1 << 20;
 /// How many segments are joined into one at most. Each holds a descriptor for a while.
 const JOINED_MAX: usize = 32;
-
-/// Why a pass has ended early. The log holds every record that it must.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum CompactionError {
-    #[error(transparent)]
-    Read(#[from] ReadError),
-    #[error(transparent)]
-    Log(#[from] LogError),
-    #[error("the volume has no room for a new copy of a segment")]
-    NoRoom,
-}
 
 /// One pass over a log, in steps. At most one may be under way for each log.
 pub struct Compaction {
     log: Arc<Log>,
-    generation: Generation,
+    lease: Lease,
     /// The segments that are still to be written anew, oldest first.
     segments: Vec<Arc<Segment>>,
     /// Where it reads next.
@@ -113,8 +94,8 @@ impl Sieve {
 impl Compaction {
     /// Does some work, and returns how many bytes it read. `None` means that the pass is over.
     /// After an error, call [`Compaction::abandon`].
-    pub fn step(&mut self, now_ms: i64) -> Result<Option<usize>, CompactionError> {
-        self.log.check_unchanged_since(self.generation)?;
+    pub fn step(&mut self, now_ms: i64) -> Result<Option<usize>, RewriteError> {
+        self.log.check_lease(self.lease)?;
         match self.phase {
             Phase::Noting => self.note().map(Some),
             Phase::Probing | Phase::Copying(..) if !self.segments.is_empty() => {
@@ -123,7 +104,7 @@ impl Compaction {
             Phase::Probing | Phase::Copying(..) => {
                 self.phase = Phase::Done;
                 let Sieve { noted_end, oldest_tombstone, .. } = self.sieve;
-                self.log.note_pass(self.generation, noted_end, oldest_tombstone, now_ms)?;
+                self.log.note_pass(self.lease, noted_end, oldest_tombstone, now_ms)?;
                 Ok(None)
             }
             Phase::Done => Ok(None),
@@ -133,7 +114,7 @@ impl Compaction {
     /// Gives the pass up, and removes what it has not swapped in.
     pub fn abandon(self) -> Result<(), LogError> {
         drop(self.phase);
-        self.log.discard_drafts()
+        self.log.discard_drafts(self.lease)
     }
 
     /// How much memory its table of keys takes.
@@ -141,7 +122,7 @@ impl Compaction {
         self.sieve.keys.memory_bytes()
     }
 
-    fn note(&mut self) -> Result<usize, CompactionError> {
+    fn note(&mut self) -> Result<usize, RewriteError> {
         let (mut read_bytes, mut is_full) = (0, false);
         if let Some(segment) = self.segments.iter().find(|segment| segment.end() > self.cursor) {
             let sieve = &mut self.sieve;
@@ -171,7 +152,7 @@ impl Compaction {
 
     /// Joins the first segments if they fit into one. Retention takes a segment whole, so where it
     /// goes by age, only those are joined that could have been written as one.
-    fn begin_group(&mut self) -> Result<(), CompactionError> {
+    fn begin_group(&mut self) -> Result<(), RewriteError> {
         let (config, mut bytes) = (self.log.config(), 0);
         let span_max_ms = config.retention_ms.map_or(i64::MAX, |it| it.min(config.segment_ms));
         let since_ms = self.segments.first().map_or(0, |first| first.extent().first_append_ms);
@@ -186,13 +167,13 @@ impl Compaction {
         if count > 1 { self.begin_copy(count) } else { Ok(()) }
     }
 
-    fn begin_copy(&mut self, count: usize) -> Result<(), CompactionError> {
-        let draft = self.log.begin_draft(self.generation, &self.segments[..count])?;
+    fn begin_copy(&mut self, count: usize) -> Result<(), RewriteError> {
+        let draft = self.log.begin_draft(self.lease, &self.segments[..count])?;
         (self.phase, self.cursor) = (Phase::Copying(Box::new(draft), count), self.segments[0].base);
         Ok(())
     }
 
-    fn sift(&mut self) -> Result<usize, CompactionError> {
+    fn sift(&mut self) -> Result<usize, RewriteError> {
         let at = self.segments.partition_point(|segment| segment.end() <= self.cursor);
         let (segment, sieve) = (self.segments[at].clone(), &mut self.sieve);
         let mut would_change = false;
@@ -219,7 +200,7 @@ impl Compaction {
         match std::mem::replace(&mut self.phase, Phase::Probing) {
             Phase::Copying(draft, count) if is_read && at + 1 == count => {
                 let sources: Vec<_> = self.segments.drain(..count).collect();
-                self.log.swap_in(self.generation, *draft, &sources)?;
+                self.log.swap_in(self.lease, *draft, &sources, None)?;
                 self.begin_group()?;
             }
             Phase::Copying(mut draft, count) => {
@@ -244,24 +225,13 @@ fn read_step(
     offset: Offset,
     mut visit: impl FnMut(&Batch<'_>) -> Option<()>,
 ) -> Result<(Offset, usize), ReadError> {
-    let spans = with_index(segment, Patience::Wait, |index, extent| {
-        let rest = index.from(offset);
-        let reach = rest.first().map_or(0, |first| first.bytes().start + STEP_BYTES);
-        let count = rest.partition_point(|span| span.bytes().end <= reach).max(1);
-        let spans: Vec<Span> = rest.iter().copied().take(count).collect();
-        extent.damage.first().cloned().map_or(Ok(spans), Err)
-    })?;
-    let spans = spans.map_err(ReadError::Damaged)?;
-    let (first, last) = spans.first().zip(spans.last()).ok_or(ReadError::Changed)?;
-    let position = first.bytes().start;
-    let bytes = read_bytes(segment, position..last.bytes().end, Patience::Wait)?;
-    for span in &spans {
-        let within =
-            (span.bytes().start - position) as usize..(span.bytes().end - position) as usize;
-        for batch in checked_batches(segment, span, &bytes[within])? {
-            let visited = batch.verify_crc().ok().and_then(|()| visit(&batch));
-            visited.ok_or_else(|| condemn(segment, span))?;
-        }
+    let run = Run::read_from(segment, offset..segment.end())?;
+    if let Some(damage) = segment.contents.read().extent.damage.first() {
+        return Err(ReadError::Damaged(damage.clone()));
     }
-    Ok((last.end(), bytes.len()))
+    let run = run.ok_or(ReadError::Changed)?;
+    for batch in run.batches() {
+        visit(&batch).ok_or_else(|| run.reject(segment, &batch))?;
+    }
+    Ok((run.offsets().end, run.size_bytes()))
 }

@@ -7,8 +7,9 @@ use larch_protocol::Offset;
 use super::keys::Keys;
 use super::{Compaction, Phase, Sieve};
 use crate::log::segment::Segment;
+use crate::log::swap::Lease;
 use crate::log::trim::newest_ms;
-use crate::log::{Log, LogError};
+use crate::log::{Log, LogError, RewriteError};
 
 /// A compacted topic's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +63,26 @@ impl Log {
         }
         Ok(())
     }
+
+    pub(super) fn note_pass(
+        &self,
+        lease: Lease,
+        end: Offset,
+        oldest_tombstone: Option<Offset>,
+        now_ms: i64,
+    ) -> Result<(), RewriteError> {
+        let (mut keeper, location) = (self.keeper.lock(), &self.location);
+        self.check_lease(lease)?;
+        let mut manifest = keeper.manifest.clone();
+        manifest.history.note(end, oldest_tombstone, now_ms);
+        let stored = keeper.slots.store_both(&*location.disk, location.folder(), &manifest);
+        stored.map_err(|cause| self.stumble(cause))?;
+        self.view.write().history = manifest.history.clone();
+        keeper.manifest = manifest;
+        drop(keeper);
+        self.notify();
+        Ok(())
+    }
 }
 
 impl Compaction {
@@ -69,6 +90,7 @@ impl Compaction {
     pub fn plan(log: &Arc<Log>, memory_bytes: usize, now_ms: i64) -> Option<Compaction> {
         let config = log.config().compaction?;
         let keeper = log.keeper.lock();
+        let lease = Some(log.lease()).filter(|lease| !lease.is_a_repairs())?;
         let view = log.view.read();
         let is_cleanable = |segment: &&Arc<Segment>| {
             let extent = &segment.contents.read().extent;
@@ -97,7 +119,7 @@ impl Compaction {
             return None;
         }
 
-        let (start, generation) = (view.start, view.end.generation);
+        let start = view.start;
         drop(view);
         let sieve = Sieve {
             keys: Keys::new(end - noted_end, memory_bytes),
@@ -108,6 +130,6 @@ impl Compaction {
             oldest_tombstone: None,
         };
         let (log, cursor, phase) = (log.clone(), noted_end, Phase::Noting);
-        Some(Compaction { log, generation, segments, cursor, sieve, phase })
+        Some(Compaction { log, lease, segments, cursor, sieve, phase })
     }
 }

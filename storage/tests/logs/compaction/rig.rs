@@ -9,7 +9,7 @@ use larch_protocol::{DirId, LeaderEpoch, Offset, ProducerEpoch, ProducerId};
 use larch_storage::disk::sim::SimDisk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::log::{
-    CacheLimits, Compaction, CompactionConfig, CompactionError, Copier, Log, LogConfig, LogError,
+    CacheLimits, Compaction, CompactionConfig, RewriteError, Copier, Log, LogConfig, LogError,
 };
 use larch_storage::{Arrival, LogDir};
 
@@ -138,7 +138,7 @@ impl Rig {
     }
 
     /// Runs a pass, and returns whether one was due.
-    pub fn pass(&self, memory_bytes: usize) -> Result<bool, CompactionError> {
+    pub fn pass(&self, memory_bytes: usize) -> Result<bool, RewriteError> {
         let Some(mut pass) = self.plan(memory_bytes) else { return Ok(false) };
         loop {
             match pass.step(self.now_ms) {

@@ -4,7 +4,7 @@ use larch_protocol::batch::{self, HEADER_BYTES};
 use larch_protocol::compression::Codec;
 use larch_protocol::{LeaderEpoch, Offset};
 use larch_storage::log::{
-    CompactionConfig, CompactionError, LogConfig, Patience, ReadError, ReadLimits,
+    CompactionConfig, RewriteError, LogConfig, Patience, ReadError, ReadLimits,
 };
 
 use super::rig::{EAGER, ROOMY, Rig, TOMBSTONE_MS, records_of};
@@ -133,7 +133,7 @@ fn rot_stops_a_pass_where_it_lies_and_is_never_copied_under_a_new_checksum() {
     bytes[HEADER_BYTES + 12] ^= 1;
     rig.disk.overwrite(&path, &bytes);
 
-    assert!(matches!(rig.pass(ROOMY), Err(CompactionError::Read(ReadError::Damaged(_)))));
+    assert!(matches!(rig.pass(ROOMY), Err(RewriteError::Read(ReadError::Damaged(_)))));
     assert!(rig.pass(ROOMY).unwrap());
     assert_eq!(rig.log.compacted_end(), Offset(4));
     assert_eq!(rig.log.damage()[0].offsets, Offset(4)..Offset(6));

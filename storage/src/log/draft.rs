@@ -1,4 +1,4 @@
-//! A compacted segment as it is being written, under a name that no reader uses.
+//! A compacted or repaired segment as it is being written, under a name that no reader uses.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use larch_protocol::batch::Header;
 use larch_protocol::{LeaderEpoch, Offset};
 
+use super::contents::Contents;
+use super::location::{DRAFT, Location};
+use super::manifest::{Cause, Damage, Extent};
+use super::scan::Found;
 use crate::disk::{File, Open};
 use crate::files::write_all_at;
-use crate::log::contents::Contents;
-use crate::log::location::{DRAFT, Location};
-use crate::log::manifest::Extent;
 use crate::{IoError, Op};
 
 /// Bounds how long one sync takes.
@@ -47,6 +48,19 @@ impl Draft {
         self.close_gap();
         self.contents.push(self.contents.extent.bytes, header, 0);
         self.unwritten.extend_from_slice(bytes);
+    }
+
+    /// Keeps bytes in the place of offsets that are still lost.
+    pub fn push_damage(&mut self, offsets: Range<Offset>, bytes: &[u8]) {
+        self.close_gap();
+        self.unwritten.extend_from_slice(bytes);
+        let position = self.size_bytes();
+        let bytes = position..position + bytes.len() as u64;
+        self.contents.note(Found::Damage(Damage { offsets, bytes, cause: Cause::Checksum }), 0);
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.contents.extent.bytes
     }
 
     /// Leaves a batch out.
