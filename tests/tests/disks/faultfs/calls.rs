@@ -323,6 +323,7 @@ impl Filesystem for Calls {
             let volume = fate.check().and_then(|()| Ok(nix::sys::statvfs::statvfs(&tree.backing)?));
             answer!(reply, volume, |volume| {
                 let (free, unit) = (volume.blocks_available(), volume.fragment_size() as u32);
+                let free = tree.room_bytes.map_or(free, |bytes| bytes / u64::from(unit));
                 let (files, files_free) = (volume.files(), volume.files_free());
                 reply.statfs(volume.blocks(), free, free, files, files_free, unit, 255, unit);
             });

@@ -14,7 +14,7 @@ pub(super) struct Device {
     synced_bytes: Option<u64>,
     /// What changes since the last sync have replaced, oldest first.
     replaced: Vec<Patch>,
-    /// What failed syncs have left in place. No later sync mends it; only a new write does.
+    /// What failed syncs have left in place, and rot. No later sync mends it; only a new write does.
     lost: Vec<Patch>,
 }
 
@@ -48,6 +48,10 @@ impl Device {
         self.lost.extend(self.replaced.iter().rev().filter_map(|patch| clip(patch, 0..length)));
         self.sync();
         Ok(())
+    }
+
+    pub fn rot(&mut self, position: u64, bytes: Vec<u8>) {
+        self.lost.push((position, bytes));
     }
 
     /// Turns `bytes`, read from the cache at `position`, into what a direct read gives.

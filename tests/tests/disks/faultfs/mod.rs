@@ -16,6 +16,7 @@ mod tests;
 mod tree;
 
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -106,12 +107,37 @@ impl FaultFs {
     /// As [`FaultFs::cut_power`], but the first `share` of each file's unsynced tail stays, which
     /// tears it. Returns how many appended bytes are lost.
     pub fn cut_power_keeping(&self, share: f64) -> u64 {
-        let mut state = self.state();
-        state.fail_everything();
-        let dropped_bytes = state.tree.cut_power(share).unwrap();
-        drop(state);
+        self.state().fail_everything();
+        self.lose_cache(share)
+    }
+
+    /// As [`FaultFs::cut_power_keeping`], for a disk that no process is using. Its faults stay as
+    /// they are.
+    pub fn lose_cache(&self, share: f64) -> u64 {
+        let dropped_bytes = self.state().tree.cut_power(share).unwrap();
         self.drop_cache();
         dropped_bytes
+    }
+
+    /// Changes bytes on the device, beneath a cache that keeps the old ones: only `O_DIRECT` shows
+    /// them until a power cut. `path` is relative to the mount point.
+    pub fn rot_beneath_cache(&self, path: &str, position: u64, bytes: Vec<u8>) -> io::Result<()> {
+        self.state().tree.device_of(path)?.rot(position, bytes);
+        Ok(())
+    }
+
+    /// A file as `O_DIRECT` reads it, whatever the faults. `path` is relative to the mount point.
+    pub fn on_device(&self, path: &str) -> io::Result<Vec<u8>> {
+        let mut state = self.state();
+        let mut bytes = fs::read(self.backing(path))?;
+        state.tree.device_of(path)?.show_losses(&mut bytes, 0);
+        Ok(bytes)
+    }
+
+    /// Leaves only so many bytes free, or with `None` all that the backing folder has. Files take
+    /// of them as they grow, and give back when they shrink or go.
+    pub fn set_room(&self, bytes: Option<u64>) {
+        self.state().tree.room_bytes = bytes;
     }
 
     /// The calls of these kinds on matching paths, failed ones too, and the bytes that they moved.

@@ -110,6 +110,32 @@ fn a_failed_sync_leaves_its_bytes_in_the_cache_alone() {
 }
 
 #[test]
+fn rot_beneath_the_cache_shows_in_direct_reads_and_once_the_cache_is_lost() {
+    let disk = FaultFs::mount();
+    let (_file, path) = (file_of(&disk, "a", b"abcd"), disk.path().join("a"));
+    disk.rot_beneath_cache("a", 1, b"XY".into()).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), b"abcd");
+    assert_eq!(disk.on_device("a").unwrap(), b"aXYd");
+    disk.lose_cache(0.0);
+    assert_eq!(fs::read(&path).unwrap(), b"aXYd");
+}
+
+#[test]
+fn without_room_a_file_grows_only_by_what_another_gives_back() {
+    let disk = FaultFs::mount();
+    let (file, _) = (file_of(&disk, "a", b"abcd"), file_of(&disk, "b", b"12"));
+    disk.set_room(Some(0));
+    assert_eq!(nix::sys::statvfs::statvfs(&disk.path()).unwrap().blocks_available(), 0);
+    file.write_all_at(b"ABCD", 0).unwrap();
+    assert_eq!(errno(file.write_at(b"ef", 4)), Errno::ENOSPC);
+    fs::remove_file(disk.path().join("b")).unwrap();
+    file.write_all_at(b"ef", 4).unwrap();
+    assert_eq!(errno(file.write_at(b"g", 6)), Errno::ENOSPC);
+    disk.set_room(None);
+    file.write_all_at(b"g", 6).unwrap();
+}
+
+#[test]
 fn a_held_call_blocks_no_other_and_its_process_can_be_killed() {
     let disk = FaultFs::mount();
     drop([file_of(&disk, "slow", b"late"), file_of(&disk, "quick", b"now")]);

@@ -25,6 +25,8 @@ struct Node {
 
 pub(super) struct Tree {
     pub backing: PathBuf,
+    /// What is free, if that is less than the backing folder has.
+    pub room_bytes: Option<u64>,
     nodes: HashMap<INodeNo, Node>,
     named: HashMap<String, INodeNo>,
     handles: HashMap<FileHandle, (INodeNo, File)>,
@@ -34,7 +36,7 @@ pub(super) struct Tree {
 impl Tree {
     pub fn new(backing: PathBuf) -> Tree {
         let (nodes, named, handles) = Default::default();
-        let mut tree = Tree { backing, nodes, named, handles, handles_made: 0 };
+        let mut tree = Tree { backing, room_bytes: None, nodes, named, handles, handles_made: 0 };
         assert_eq!(tree.number(""), INodeNo::ROOT);
         tree
     }
@@ -45,6 +47,11 @@ impl Tree {
 
     pub fn sent_files(&self) -> impl Iterator<Item = (INodeNo, &str)> {
         self.nodes.iter().filter(|(_, node)| node.sent).map(|(id, node)| (*id, &*node.path))
+    }
+
+    pub fn device_of(&mut self, path: &str) -> io::Result<&mut Device> {
+        let id = self.look_up(path)?.ino;
+        Ok(&mut self.node(id).device)
     }
 
     pub fn look_up(&mut self, path: &str) -> io::Result<FileAttr> {
@@ -86,7 +93,13 @@ impl Tree {
 
     pub fn remove(&mut self, path: &str) -> io::Result<()> {
         let real = self.backing.join(path);
-        if real.is_dir() { fs::remove_dir(real) } else { fs::remove_file(real) }?;
+        let metadata = fs::metadata(&real)?;
+        if metadata.is_dir() {
+            fs::remove_dir(real)?;
+        } else {
+            fs::remove_file(real)?;
+            self.resize(metadata.len(), 0)?;
+        }
         self.named.remove(path);
         Ok(())
     }
@@ -137,12 +150,14 @@ impl Tree {
     }
 
     pub fn write(&mut self, handle: FileHandle, at: u64, bytes: &[u8]) -> io::Result<()> {
+        self.grow(handle, at + bytes.len() as u64)?;
         let (file, device) = self.opened(handle)?;
         device.before_change(file, at..at + bytes.len() as u64)?;
         file.write_all_at(bytes, at)
     }
 
     pub fn allocate(&mut self, handle: FileHandle, end: u64) -> io::Result<()> {
+        self.grow(handle, end)?;
         let (file, device) = self.opened(handle)?;
         device.before_change(file, end..end)?;
         file.set_len(file.metadata()?.len().max(end))
@@ -150,6 +165,7 @@ impl Tree {
 
     pub fn truncate(&mut self, id: INodeNo, bytes: u64) -> io::Result<()> {
         let file = self.reopen(id)?;
+        self.resize(file.metadata()?.len(), bytes)?;
         self.node(id).device.before_change(&file, bytes..u64::MAX)?;
         file.set_len(bytes)
     }
@@ -168,12 +184,25 @@ impl Tree {
     pub fn cut_power(&mut self, share: f64) -> io::Result<u64> {
         let mut dropped_bytes = 0;
         for id in self.named.values().copied().collect::<Vec<_>>() {
-            if self.node(id).device.differs() {
+            // A test may have taken the file out of the backing folder.
+            if self.node(id).device.differs() && self.backing.join(self.path(id)).exists() {
                 let file = self.reopen(id)?;
                 dropped_bytes += self.node(id).device.cut_power(&file, share)?;
             }
         }
         Ok(dropped_bytes)
+    }
+
+    fn grow(&mut self, handle: FileHandle, end: u64) -> io::Result<()> {
+        let length = self.opened(handle)?.0.metadata()?.len();
+        self.resize(length, length.max(end))
+    }
+
+    fn resize(&mut self, from_bytes: u64, to_bytes: u64) -> io::Result<()> {
+        if let Some(room) = &mut self.room_bytes {
+            *room = (*room + from_bytes).checked_sub(to_bytes).ok_or(Errno::ENOSPC)?;
+        }
+        Ok(())
     }
 
     fn number(&mut self, path: &str) -> INodeNo {
