@@ -147,12 +147,17 @@ impl Process {
 
     /// Its standard output so far.
     pub fn stdout(&self) -> Vec<u8> {
-        contents(&self.stdout)
+        self.stdout_from(0)
+    }
+
+    /// Its standard output so far, but for the first `position` bytes.
+    pub fn stdout_from(&self, position: u64) -> Vec<u8> {
+        contents(&self.stdout, position)
     }
 
     /// Its standard error so far.
     pub fn stderr(&self) -> String {
-        String::from_utf8_lossy(&contents(&self.stderr)).into_owned()
+        String::from_utf8_lossy(&contents(&self.stderr, 0)).into_owned()
     }
 
     /// Waits for its end.
@@ -197,9 +202,9 @@ pub(crate) fn on_our_exit(script: &str, argument: &std::ffi::OsStr) -> Child {
 }
 
 /// Reads without moving the position, which the child shares.
-fn contents(file: &File) -> Vec<u8> {
-    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
-    file.read_exact_at(&mut bytes, 0).unwrap();
+fn contents(file: &File, from: u64) -> Vec<u8> {
+    let mut bytes = vec![0; (file.metadata().unwrap().len() - from) as usize];
+    file.read_exact_at(&mut bytes, from).unwrap();
     bytes
 }
 

@@ -117,7 +117,10 @@ impl Shared {
         let server = TcpStream::connect(target)?;
         caller.set_nodelay(true).and(server.set_nodelay(true))?;
         let link = Arc::new(Link { caller, server, callers_socket, known: Mutex::default() });
-        self.state.lock().unwrap().links.push(Arc::downgrade(&link));
+        let mut state = self.state.lock().unwrap();
+        state.links.retain(|link| link.strong_count() > 0);
+        state.links.push(Arc::downgrade(&link));
+        drop(state);
         for flow in [Flow::FromCaller, Flow::ToCaller] {
             let (shared, link) = (self.clone(), link.clone());
             thread::spawn(move || shared.relay(&link, flow).inspect_err(|_| link.close()));

@@ -60,6 +60,11 @@ impl Cluster {
         self.proxy(other).release(|caller| caller == self[one].pid());
     }
 
+    /// Mends every link, those of processes that have ended too.
+    pub fn mend_all(&self) {
+        self.proxies.iter().for_each(|proxy| proxy.release(|_| true));
+    }
+
     /// Cuts a node off from all others.
     #[track_caller]
     pub fn isolate(&mut self, id: i32) {

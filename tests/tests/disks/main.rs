@@ -1,5 +1,6 @@
 //! The broker on disks that fail, fill and hang. These tests mount file systems, so they need root.
 
+mod chaos;
 mod cleaner;
 mod damage;
 mod descriptors;

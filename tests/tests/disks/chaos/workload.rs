@@ -1,0 +1,77 @@
+//! Runs `workload.py`, and gathers its history as it grows.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use larch_tests::locate::{checkout, python};
+use larch_tests::{Broker, Process, Transport, wait_for_ok};
+
+use super::history::{Event, parse};
+use super::{Ends, PARTITIONS, topic};
+
+/// The records that show a partition to be at work again.
+const PROGRESS: i64 = 50;
+
+pub struct Workload {
+    process: Process,
+    parsed_bytes: u64,
+    pub history: Vec<Event>,
+    /// How many records have been acknowledged.
+    pub acknowledged: u64,
+    /// The offset after the last of them.
+    ends: Ends,
+}
+
+impl Workload {
+    pub fn start(cluster: &dyn Broker, seed: u64) -> Workload {
+        let mut python = python();
+        python.arg(checkout().join("tests/tests/disks/chaos/workload.py"));
+        python.args(Transport::BOTH.map(|it| cluster.bootstrap(it))).arg(cluster.ca());
+        python.arg(seed.to_string()).args((0..PARTITIONS).map(topic));
+        let process = Process::spawn_with(&mut python, Stdio::piped());
+        let (history, ends) = Default::default();
+        Workload { process, parsed_bytes: 0, history, acknowledged: 0, ends }
+    }
+
+    /// Takes in the latest events, and asserts that the clients are still at work.
+    pub fn watch(&mut self) {
+        assert!(self.process.status().is_none(), "the workload ended: {}", self.process.stderr());
+        self.gather();
+    }
+
+    /// Waits until each partition has taken more records, and returns the acknowledged ends.
+    pub fn wait_progress(&mut self) -> Ends {
+        self.watch();
+        let before = self.ends;
+        wait_for_ok("every partition to take records", || {
+            self.watch();
+            let moved = self.ends.iter().zip(before).all(|(&end, before)| end >= before + PROGRESS);
+            moved.then_some(self.ends).ok_or(format!("from {before:?} to {:?}", self.ends))
+        })
+    }
+
+    /// Ends the writes, and waits until everything has been read once more.
+    pub fn finish(&mut self, limit: Duration) {
+        drop(self.process.take_stdin());
+        self.process.wait_within(limit).success();
+        self.gather();
+    }
+
+    /// The history as it was printed.
+    pub fn text(&self) -> Vec<u8> {
+        self.process.stdout()
+    }
+
+    fn gather(&mut self) {
+        let news = self.process.stdout_from(self.parsed_bytes);
+        let whole_lines = news.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        self.parsed_bytes += whole_lines as u64;
+        for event in parse(&String::from_utf8_lossy(&news[..whole_lines])) {
+            if let Event::Acked { partition, offset, .. } = event {
+                self.acknowledged += 1;
+                self.ends[partition] = self.ends[partition].max(offset.map_or(0, |it| it + 1));
+            }
+            self.history.push(event);
+        }
+    }
+}
