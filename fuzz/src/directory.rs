@@ -30,7 +30,7 @@ impl Directory {
         disk.overwrite(root.join(DirLock::NAME), &encode(&LockNote { pid: 1 }));
         let read = |path: PathBuf| {
             let mut bytes = disk.contents(&path).unwrap();
-            if !is_segment(&path) {
+            if !is_segment(&path) && !holds_groups(&path) {
                 bytes.truncate(envelopes(&bytes).map(<[u8]>::len).sum());
             }
             (path, bytes)
@@ -38,11 +38,32 @@ impl Directory {
         Directory(disk.files(root).into_iter().map(read).collect())
     }
 
+    /// Adds the files of `other` that it lacks, after its own, whose numbers the finds rely on.
+    pub fn with_new_files_of(mut self, other: Directory) -> Directory {
+        let known = Vec::from_iter(self.0.iter().map(|(path, _)| path.clone()));
+        self.0.extend(other.0.into_iter().filter(|(path, _)| !known.contains(path)));
+        self
+    }
+
+    /// Replaces the journal's random id, so that the seeds are the same every time.
+    pub fn fix_journal_run(&mut self) {
+        const RUN_BYTES: usize = 16;
+        let first = self.0.iter().find(|(path, _)| holds_groups(path)).expect("it has a journal");
+        let run = first.1[HEADER_BYTES..][..RUN_BYTES].to_vec();
+        for (_, bytes) in &mut self.0 {
+            while let Some(at) = bytes.windows(RUN_BYTES).position(|it| it == run) {
+                bytes[at..][..RUN_BYTES].fill(7);
+                seal_groups(bytes);
+            }
+        }
+    }
+
     pub fn seeds(&self) -> Vec<Vec<u8>> {
         let mut seeds = Vec::new();
         for (number, (path, bytes)) in (0..).zip(&self.0) {
             let bodies: Vec<_> = envelopes(bytes).map(|it| &it[HEADER_BYTES..]).collect();
-            let unsealed = if is_segment(path) { bytes.clone() } else { bodies.join(SEPARATOR) };
+            let in_place = is_segment(path) || holds_groups(path);
+            let unsealed = if in_place { bytes.clone() } else { bodies.join(SEPARATOR) };
             seeds.push(tagged(&[number, AS_IT_IS], bytes));
             seeds.push(tagged(&[number, SEALED], &unsealed));
             seeds.extend(other_copy(path).map(|_| tagged(&[number, BOTH_COPIES], &unsealed)));
@@ -58,6 +79,7 @@ impl Directory {
         match way {
             AS_IT_IS => {}
             _ if is_segment(path) => batches::seal(&mut bytes),
+            _ if holds_groups(path) => seal_groups(&mut bytes),
             _ => bytes = wrap_like(sound, contents),
         }
         let disk = SimDisk::new(0);
@@ -73,6 +95,22 @@ impl Directory {
 
 fn is_segment(path: &Path) -> bool {
     path.extension().is_some_and(|it| it == "log")
+}
+
+fn holds_groups(path: &Path) -> bool {
+    path.extension().is_none() && path.parent().is_some_and(|folder| folder.ends_with("journal"))
+}
+
+/// Puts right the checksums of each envelope in a journal's file.
+fn seal_groups(bytes: &mut [u8]) {
+    for at in 0..bytes.len().saturating_sub(HEADER_BYTES) {
+        let (header, rest) = bytes[at..].split_at_mut(HEADER_BYTES);
+        let length = header[LABEL_BYTES..].first_chunk().map_or(0, |it| u32::from_be_bytes(*it));
+        if let Some(body) = rest.get(..length as usize).filter(|_| header.starts_with(b"LRCH")) {
+            let sealed = wrap(&header[..LABEL_BYTES], body);
+            header.copy_from_slice(&sealed[..HEADER_BYTES]);
+        }
+    }
 }
 
 fn other_copy(path: &Path) -> Option<PathBuf> {
@@ -92,9 +130,13 @@ fn wrap_like(sound: &[u8], bodies: &[u8]) -> Vec<u8> {
     let (mut models, mut model, mut file) = (envelopes(sound), sound, Vec::new());
     for body in split(bodies) {
         model = models.next().unwrap_or(model);
-        let [length, crc] = [body.len() as u32, crc32c::crc32c(body)].map(u32::to_be_bytes);
-        let fields = [&model[..LABEL_BYTES], &length, &crc].concat();
-        file.extend([&fields[..], &crc32c::crc32c(&fields).to_be_bytes(), body].concat());
+        file.extend(wrap(&model[..LABEL_BYTES], body));
     }
     file
+}
+
+fn wrap(label: &[u8], body: &[u8]) -> Vec<u8> {
+    let [length, crc] = [body.len() as u32, crc32c::crc32c(body)].map(u32::to_be_bytes);
+    let fields = [label, &length, &crc].concat();
+    [&fields[..], &crc32c::crc32c(&fields).to_be_bytes(), body].concat()
 }

@@ -11,9 +11,10 @@ use larch_protocol::{
 use larch_storage::disk::sim::SimDisk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::log::{
-    CacheLimits, Compaction, CompactionConfig, Log, LogConfig, Patience, ReadLimits, ReplicaName,
+    CacheLimits, Compaction, CompactionConfig, Log, LogConfig, Need, Patience, ReadLimits, Repair,
+    ReplicaName,
 };
-use larch_storage::{LogDir, inspect};
+use larch_storage::{JournalLimits, LogDir, Scrubber, inspect};
 
 use crate::batches;
 use crate::directory::{CAPACITY_BYTES, Directory};
@@ -49,7 +50,15 @@ static SOUND: LazyLock<Directory> = LazyLock::new(|| {
             log.checkpoint(NOW_MS).unwrap();
         }
     }
-    Directory::copied_from(&disk, ROOT.as_ref())
+    let plain = Directory::copied_from(&disk, ROOT.as_ref());
+    // That last batch is in the journal too, and a scrub is under way.
+    dir.journal(&mut vec![log], |_, _| true).unwrap();
+    let mut scrubber = Scrubber::open(&dir).unwrap();
+    scrubber.begin();
+    scrubber.step(&dir, NOW_MS).unwrap();
+    let mut all = plain.with_new_files_of(Directory::copied_from(&disk, ROOT.as_ref()));
+    all.fix_journal_run();
+    all
 });
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -70,6 +79,7 @@ fn use_log(dir: &LogDir) -> Option<()> {
     let id = dir.replicas().first()?.id;
     let log = dir.open_log(id, config(), &BTreeSet::new(), NOW_MS).ok()?;
     read(&log);
+    heal(dir, &log);
     let epoch = LeaderEpoch(9);
     log.begin_epoch(epoch).ok()?;
     // A retry, and then a new batch.
@@ -86,6 +96,27 @@ fn use_log(dir: &LogDir) -> Option<()> {
     log.trim(log.positions().start + 5, NOW_MS).ok().map(drop)
 }
 
+/// Scrubs, and gives up what is damaged.
+fn heal(dir: &LogDir, log: &Arc<Log>) -> Option<()> {
+    let mut scrubber = Scrubber::open(dir).ok()?;
+    for _ in 0..2 * BATCHES {
+        scrubber.step(dir, NOW_MS).ok()?;
+    }
+    let positions = log.positions();
+    log.commit(positions.end);
+    log.donate(positions.start..positions.end).ok();
+    let damage = log.damage().into_iter().next()?;
+    let mut repair = Repair::begin(log, damage.offsets.start, NOW_MS).ok()?;
+    for _ in 0..2 * BATCHES {
+        match repair.step().ok()? {
+            Need::Step(_) => {}
+            Need::Batches(wanted) => repair.give_up(wanted.end.min(wanted.start + (1 << 32))),
+            Need::Finish => return repair.finish(NOW_MS).ok().map(drop),
+        }
+    }
+    repair.abandon().ok()
+}
+
 fn read(log: &Log) {
     let positions = log.positions();
     let (start, end) = (positions.start, positions.end);
@@ -93,7 +124,8 @@ fn read(log: &Log) {
     for offset in (start.0..end.0).step_by(3).take(BATCHES as usize).map(Offset) {
         let limits = ReadLimits { end, bytes_max: 300, at_least_one: true };
         let slice = log.read_records(offset, limits, Patience::Wait);
-        if let Some(region) = slice.ok().and_then(|slice| slice.region) {
+        if let Some(mut region) = slice.ok().and_then(|slice| slice.region) {
+            region.verify(NOW_MS).ok();
             region.read_all().ok();
         }
         log.epoch_at(offset).and_then(|epoch| log.end_of_epoch(epoch));
@@ -105,7 +137,9 @@ fn read(log: &Log) {
 }
 
 fn open_dir(disk: &SimDisk) -> Option<LogDir> {
-    LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), IDENTITY, CacheLimits::default()).ok()
+    let journal = JournalLimits { first_file_bytes: 640, ..JournalLimits::default() };
+    let limits = CacheLimits { journal, ..CacheLimits::default() };
+    LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), IDENTITY, limits).ok()
 }
 
 /// Two batches to a segment.

@@ -55,7 +55,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         verdict,
         rest_ms: 0,
     };
-    let verdicts = [Verdict::Records, Verdict::Diverged { epoch: leader_epoch, end }];
+    let epoch = leader_epoch;
+    let verdicts =
+        [Verdict::Records, Verdict::Diverged { epoch, end }, Verdict::Hole { start, end, epoch }];
     let answers = Reply::Answers(verdicts.map(|it| (id, answer(it), 0)).into());
 
     let mut seeds = vec![

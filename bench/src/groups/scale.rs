@@ -174,7 +174,8 @@ fn beside_a_consumer(
     let mut new = Topic::spread(larch, "new", PARTITIONS, Durability::Fsync)?;
     let time = plan.turn_time();
     let paced = Load { rate: Some(rate(plan)), ..Load::lasting(&Work::Paced.batch(), time) };
-    new.produce(larch, &paced)?;
+    // At full speed the journal makes all of its files, each of which holds producers up once.
+    new.produce(larch, &Load { rate: None, ..paced.clone() })?;
     let cases = consumer_cases(plan);
     for round in 1..=plan.rounds {
         for (consumes, case) in order(round, [false, true].into_iter().zip(&cases)) {

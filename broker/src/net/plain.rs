@@ -20,13 +20,14 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedWriteHalf;
 
 use super::budget::Budget;
-use super::transport::{SendError, Transport};
+use super::transport::{SendError, Transport, give_way, is_in_the_way};
 use crate::dirs::DirRun;
 
 /// Replies up to this size are gathered into one write.
 const GATHER_BYTES: usize = 16 << 10;
 /// One call's worth: enough to fill a socket's buffer, and little to ask the cache about.
 const STEP_BYTES: usize = 2 << 20;
+const SHORT_STEP_BYTES: usize = 128 << 10;
 
 pub struct Plain {
     /// Shared with a reader thread, so that its descriptor cannot be reused under that thread.
@@ -124,8 +125,10 @@ impl Transport for Plain {
         let more = MsgFlags::from_bits_retain(nix::libc::MSG_MORE);
         self.write_gathered(more).await.map_err(SendError::Socket)?;
         let (stream, mut opened) = (self.stream(), None);
+        let gives_way = is_in_the_way(region, dir);
+        let step_bytes = if gives_way { SHORT_STEP_BYTES } else { STEP_BYTES };
         while !region.is_empty() {
-            let (position, bytes) = (region.position(), region.len().min(STEP_BYTES));
+            let (position, bytes) = (region.position(), region.len().min(step_bytes));
             self.budget.unless_stalled(stream.writable()).await.map_err(SendError::Socket)?;
             let file = opened.clone().or_else(|| region.open_now());
             let file = file.filter(|_| dir.trusts(region, bytes));
@@ -150,6 +153,9 @@ impl Transport for Plain {
             let count = count.map_err(|cause| SendError::Failed(SendFailure::Send(cause)))?;
             region.advance(count);
             self.sent_bytes.inc_by(count as u64);
+            if gives_way && !region.is_empty() {
+                give_way().await;
+            }
             tokio::task::coop::consume_budget().await;
         }
         Ok(())

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 use super::budget::{Budget, Charge};
-use super::transport::{SendError, Transport};
+use super::transport::{SendError, Transport, give_way, is_in_the_way};
 use crate::dirs::DirRun;
 
 /// Small enough to stay in a core's cache from the read to the write.
@@ -134,6 +134,9 @@ impl Transport for Tls {
             self.chunk.filled += count;
             region.advance(count);
             self.sent_bytes.inc_by(count as u64);
+            if !region.is_empty() && is_in_the_way(region, dir) {
+                give_way().await;
+            }
         }
         Ok(())
     }

@@ -26,6 +26,18 @@ pub trait Transport: Send {
     ) -> impl Future<Output = Result<(), SendError>> + Send;
 }
 
+/// Whether a region is of old records, in a directory on which producers wait.
+pub fn is_in_the_way(region: &Region, dir: &DirRun) -> bool {
+    region.was_verified() && dir.threads.workers.are_syncs_frequent()
+}
+
+/// Lets other tasks have this thread, and other threads its core. A produce is woken five times on
+/// its way, and the scheduler would have each wait for the end of a long send.
+pub async fn give_way() {
+    std::thread::yield_now();
+    tokio::task::yield_now().await;
+}
+
 /// Why a region was not sent.
 #[derive(Debug)]
 pub enum SendError {

@@ -42,6 +42,11 @@ impl Region {
         self.is_fresh(self.len(), now_ms) && self.open_now().is_some_and(is_cached)
     }
 
+    /// Whether [`Region::verify`] has read it.
+    pub fn was_verified(&self) -> bool {
+        self.verified_ms.is_some()
+    }
+
     /// Reads and checks all of it, which also brings it into the cache.
     pub fn verify(&mut self, now_ms: i64) -> Result<(), ReadError> {
         let file = self.open().map_err(|error| self.explain(error))?;

@@ -137,6 +137,11 @@ impl Workers {
         self.disk.oldest_call().map(|call| call.began.elapsed())
     }
 
+    /// Whether producers keep the disk busy with syncs, so that old records should give way.
+    pub fn are_syncs_frequent(&self) -> bool {
+        self.disk.are_syncs_frequent()
+    }
+
     /// The calls of one kind that have returned so far.
     pub fn timing(&self, op: crate::Op) -> Timing {
         self.disk.timing(op)

@@ -76,6 +76,10 @@ impl WatchedDisk {
         self.watch.calls.lock().timings[op as usize]
     }
 
+    pub(super) fn are_syncs_frequent(&self) -> bool {
+        self.watch.are_syncs_frequent()
+    }
+
     pub(super) fn shut(&self) {
         self.watch.calls.lock().shut = true;
     }

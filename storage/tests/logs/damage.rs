@@ -12,7 +12,7 @@ use crate::rig::Step::{self, *};
 use crate::rig::{Case, PLAIN, ROOT, Rig, SMALL_BYTES, file, segment};
 
 /// A byte of a batch, and the bit to flip in it. The leader epoch is 5.
-const FLIPS: [(&str, usize, u8); 9] = [
+pub const FLIPS: [(&str, usize, u8); 9] = [
     ("record", 100, 1),
     ("crc", 18, 4),
     ("length, longer", 9, 1),

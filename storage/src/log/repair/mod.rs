@@ -151,10 +151,10 @@ impl Repair {
         if !offsets.is_empty() {
             let mut known = self.source.extent().damage.into_iter();
             let known = known.find(|it| it.offsets == offsets && it.cause == Cause::Checksum);
-            let place = known.map(|it| it.bytes).filter(|it| it.end - it.start <= KEPT_BYTES_MAX);
+            let is_modest = |it: &Range<u64>| !it.is_empty() && it.end - it.start <= KEPT_BYTES_MAX;
+            let place = known.map(|it| it.bytes).filter(is_modest);
             let kept = place.and_then(|it| read_bytes(&self.source, it, Patience::Wait).ok());
             // With no bytes there, a scan would take the next batch for one with a wrong offset.
-            let kept = kept.filter(|bytes| !bytes.is_empty());
             self.draft.push_damage(offsets, &kept.unwrap_or_else(|| vec![0; HEADER_BYTES]));
             self.cursor = end;
         }

@@ -1,6 +1,6 @@
 //! Compaction keeps the last value of each key at its offset, whatever else happens to the log.
 
-mod rig;
+pub mod rig;
 mod rules;
 
 use larch_protocol::Offset;

@@ -9,7 +9,7 @@ use larch_protocol::{DirId, LeaderEpoch, Offset, ProducerEpoch, ProducerId};
 use larch_storage::disk::sim::SimDisk;
 use larch_storage::files::{Identity, create_folders};
 use larch_storage::log::{
-    CacheLimits, Compaction, CompactionConfig, RewriteError, Copier, Log, LogConfig, LogError,
+    CacheLimits, Compaction, CompactionConfig, Copier, Log, LogConfig, LogError, RewriteError,
 };
 use larch_storage::{Arrival, LogDir};
 

@@ -4,7 +4,7 @@ use larch_protocol::batch::{self, HEADER_BYTES};
 use larch_protocol::compression::Codec;
 use larch_protocol::{LeaderEpoch, Offset};
 use larch_storage::log::{
-    CompactionConfig, RewriteError, LogConfig, Patience, ReadError, ReadLimits,
+    CompactionConfig, LogConfig, Patience, ReadError, ReadLimits, RewriteError,
 };
 
 use super::rig::{EAGER, ROOMY, Rig, TOMBSTONE_MS, records_of};
