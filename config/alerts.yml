@@ -103,8 +103,25 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A sync of {{ $labels.dir }} on {{ $labels.instance }} takes {{ $value | humanizeDuration }}."
+      - alert: LarchDirectoryRotting
+        expr: increase(larch_repaired_bytes_total[1d]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Records in {{ $labels.dir }} on {{ $labels.instance }} had to be repaired. Check its disk."
+      # For the default scrub_interval of a week.
+      - alert: LarchScrubOverdue
+        expr: time() - (larch_scrub_finished_timestamp_seconds > 0) > 15 * 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "No scrub of {{ $labels.dir }} on {{ $labels.instance }} has ended for {{ $value | humanizeDuration }}."
       - alert: LarchRecordsDamaged
-        expr: larch_damaged_ranges > 0
+        expr: larch_damaged_ranges - larch_lost_ranges > 0
+        for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} has records that it cannot serve. See `larch-admin dir damage`."
+          summary: "{{ $labels.instance }} has damage that is not yet repaired. `larch-admin dir damage` says why."
+      - alert: LarchRecordsLost
+        expr: larch_lost_ranges > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has records of which no replica has a good copy. See `larch-admin dir damage`."

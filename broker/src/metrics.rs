@@ -1,9 +1,11 @@
 //! The broker's metrics. Counters are kept as things happen; states are read at each scrape.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
 use larch_controller::{Partition, Topic};
+use larch_protocol::admin::{DamagedRange, Outlook};
 use larch_protocol::{PartitionId, PartitionIndex};
 use larch_storage::Op;
 use larch_storage::health::State;
@@ -174,13 +176,14 @@ pub async fn render(broker: &Broker) -> String {
     gauge("voters", "Metadata voters", one(broker.controller.voter_count()));
     gauge("ready", "1 while /readyz answers 200", one(broker.is_ready().into()));
     gauge("partitions", "Partitions that need attention", partitions(broker));
+    gauge("rebuilds", "New copies that rebuilds are filling here", one(rebuilds(broker)));
     gauge("partition_end_offset", "High watermarks of the partitions led here", ends(broker));
     gauge("group_members", "Members of the groups coordinated here", groups.members);
     gauge("group_committed_offset", "Offsets that those groups have committed", groups.committed);
     gauge("group_lag", "Records after those offsets, where a replica here can tell", groups.lag);
 
-    let ([mut online, mut states, mut free, mut size], mut damaged) =
-        ([const { Vec::new() }; 4], 0);
+    let [mut online, mut states, mut free, mut size, mut scrubbed] = [const { Vec::new() }; 5];
+    let mut damage = Vec::new();
     for dir in broker.dirs.described(broker).iter() {
         let labels = vec![dir_label(&dir.path)];
         online.push((labels.clone(), u64::from(dir.state != State::Offline)));
@@ -191,14 +194,20 @@ pub async fn render(broker: &Broker) -> String {
             )
         }));
         free.extend(dir.space().map(|space| (labels.clone(), space.free_bytes)));
+        let seconds = dir.scrub().map(|it| it.finished_ms.unwrap_or(0).max(0) as u64 / 1000);
+        scrubbed.extend(seconds.map(|seconds| (labels.clone(), seconds)));
         size.extend(dir.space().map(|space| (labels, space.total_bytes)));
-        damaged += dir.damaged_ranges();
+        damage.extend(dir.damage(broker));
     }
     gauge("log_dir_online", "Whether a directory serves reads", online);
     gauge("log_dir_state", "1 for the state that a directory is in", states);
     gauge("log_dir_free_bytes", "Free room on a directory's volume", free);
     gauge("log_dir_size_bytes", "The size of a directory's volume", size);
-    gauge("damaged_ranges", "Ranges of records that cannot be served", one(damaged));
+    gauge("damaged_ranges", "Ranges of records that cannot be served", one(damage.len()));
+    let lost = damage.iter().filter(|it| it.outlook == Outlook::Lost).count();
+    gauge("lost_ranges", "Damaged ranges of which no replica has a good copy", one(lost));
+    gauge("damaged_offsets", "How many offsets the damaged ranges span", damaged_offsets(&damage));
+    gauge("scrub_finished_timestamp_seconds", "When the last whole scrub ended, or 0", scrubbed);
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &all).expect("a string takes any write");
@@ -219,6 +228,21 @@ fn register_timings(broker: &Broker, all: &mut Registry) {
     }
     all.register("log_dir_calls", "Calls to a directory's disk", calls);
     all.register("log_dir_call_seconds", "The time that those calls took", seconds);
+}
+
+fn damaged_offsets(damage: &[DamagedRange]) -> Vec<(Labels, u64)> {
+    let mut counts = BTreeMap::new();
+    for it in damage {
+        let count = (it.last_offset + 1) - it.first_offset;
+        *counts.entry(partition_labels(&it.topic, it.partition)).or_default() += count;
+    }
+    counts.into_iter().collect()
+}
+
+fn rebuilds(broker: &Broker) -> usize {
+    let image = broker.image();
+    let partitions = image.topics().flat_map(|topic| &topic.partitions);
+    partitions.filter_map(|it| it.replica(broker.node())?.rebuild).count()
 }
 
 fn ends(broker: &Broker) -> Vec<(Labels, u64)> {

@@ -124,7 +124,7 @@ pub enum Error {
     /// The records at `offset` cannot be read.
     #[error(
         "{address} cannot give {topic}:{partition} at offset {offset}: {cause}; \
-         see the broker's log, or go on from a later offset"
+         see `larch-admin dir damage` or the broker's log, or go on from a later offset"
     )]
     Damaged {
         address: String,
@@ -213,7 +213,9 @@ fn advice(code: ErrorCode) -> &'static str {
         ErrorCode::NOT_ENOUGH_REPLICAS | ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND => {
             "; bring the missing brokers back, or lower min.insync.replicas"
         }
-        ErrorCode::KAFKA_STORAGE_ERROR => "; check the broker's disks",
+        ErrorCode::KAFKA_STORAGE_ERROR => {
+            "; check the broker's disks (`larch-admin dir list` and `dir damage`)"
+        }
         ErrorCode::INCONSISTENT_GROUP_PROTOCOL => {
             "; this client needs the other members to offer the range assignor"
         }

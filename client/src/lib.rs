@@ -55,7 +55,7 @@ pub use error::{Error, Result};
 pub use group::{Assignment, GroupConfig, GroupConsumer, GroupEvent, Offsets};
 pub use larch_protocol::admin::{
     Cluster as ClusterStatus, DamagedRange, Dir as LogDir, DirReplica, Node as ClusterNode,
-    PartitionMove,
+    Outlook, PartitionMove, Scrub,
 };
 pub use larch_protocol::compression::Codec;
 pub use larch_protocol::sasl::{Mechanism, Password, Scram};

@@ -33,6 +33,11 @@ pub enum Command {
     DrainDir { path: String },
     /// Gives up an offline directory and its data.
     ForgetDir { path: String },
+    /// Begins a new pass of a directory's scrubber.
+    ScrubDir { path: String },
+    /// Gives up the damaged records between two offsets, both included, of a partition that the
+    /// broker leads.
+    Discard { topic: String, partition: PartitionIndex, first_offset: Offset, last_offset: Offset },
     /// Moves a replica to another of the broker's directories.
     MoveReplica { topic: String, partition: PartitionIndex, path: String },
     /// Ends a replica's move, if it has one.
@@ -166,6 +171,25 @@ pub struct Dir {
     pub replicas: Vec<DirReplica>,
     /// Its ranges of records that cannot be served.
     pub damage: Vec<DamagedRange>,
+    /// What repairs have put into it since its broker started.
+    pub repaired_bytes: u64,
+    /// Its scrubber, unless it is offline.
+    pub scrub: Option<Scrub>,
+}
+
+/// How far a directory's scrubber is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Scrub {
+    /// Whether a pass is under way.
+    pub running: bool,
+    /// How much that pass has read.
+    pub read_bytes: u64,
+    /// How much it has to read in all.
+    pub total_bytes: u64,
+    /// When the last whole pass ended, in milliseconds since 1970.
+    pub finished_ms: Option<i64>,
 }
 
 /// A replica in a log directory.
@@ -185,6 +209,8 @@ pub struct DirReplica {
     pub moved_bytes: u64,
     /// Why its last move was given up, if it was.
     pub move_failure: Option<String>,
+    /// Where it is being made again, because this directory died: another's path, or `broker N`.
+    pub rebuilding_to: Option<String>,
 }
 
 /// Records that cannot be served.
@@ -204,6 +230,31 @@ pub struct DamagedRange {
     pub last_offset: Offset,
     /// `checksum`, `unreadable` or `missing`.
     pub cause: String,
+    /// Whether the records can come back.
+    pub outlook: Outlook,
+}
+
+/// What is to become of a [`DamagedRange`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outlook {
+    /// No replica has a good copy.
+    Lost,
+    /// A replica that may have one is away.
+    Waiting,
+    /// The other replicas are being asked for it.
+    Repairing,
+    /// The broker is of another release.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Outlook {
+    /// Its name in JSON.
+    pub fn name(self) -> &'static str {
+        ["lost", "waiting", "repairing", "unknown"][self as usize]
+    }
 }
 
 /// A body of JSON. It is parsed apart from the frame, so that a command from a newer release gets

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use larch_controller::{ElectLeaders, Election, Rejection, SetDraining};
 use larch_protocol::admin::{
-    Cluster, Command, DamagedRange, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse,
-    Outcome, PartitionMove,
+    Cluster, Command, Dir, DirReplica, LarchAdminRequest, LarchAdminResponse, Outcome,
+    PartitionMove,
 };
-use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, message};
+use larch_protocol::{DirId, ErrorCode, NodeId, PartitionId, PartitionIndex, message};
 
-use super::placed::{Placed, move_replica, partition, placed};
+use super::placed::{Placed, former_copies, move_replica, partition, placed};
 use super::{Client, quorum};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
 use crate::dirs::{DirStatus, operator};
-use crate::{moves, replica};
+use crate::{heal, moves, replica};
 
 pub async fn admin(
     client: Arc<Client>,
@@ -69,6 +69,15 @@ async fn obey(broker: &Broker, command: Command) -> Result<(), Rejection> {
         Command::OfflineDir { path } => operator::offline(broker, &path).await,
         Command::DrainDir { path } => operator::drain(broker, &path).await,
         Command::ForgetDir { path } => operator::forget(broker, &path).await,
+        Command::ScrubDir { path } => operator::scrub(broker, &path),
+        Command::Discard { first_offset, last_offset, .. } if first_offset > last_offset => {
+            let why = format!("offset {first_offset} lies after {last_offset}");
+            Err(Rejection::new(ErrorCode::INVALID_REQUEST, why))
+        }
+        Command::Discard { topic, partition: index, first_offset, last_offset } => {
+            let id = partition(broker, &topic, index)?;
+            heal::discard(broker, id, first_offset..last_offset + 1).await
+        }
         Command::MoveReplica { topic, partition, path } => {
             move_replica(broker, &topic, partition, &path).await
         }
@@ -113,16 +122,25 @@ async fn elect(
 
 fn list(broker: &Broker) -> Vec<Dir> {
     let (image, dirs) = (broker.image(), broker.dirs.described(broker));
-    let replicas = placed(broker, &image);
+    let mut replicas = placed(broker, &image);
+    replicas.extend(former_copies(broker, &image));
     let path_of = |dir: &DirStatus| dir.path.to_string_lossy().into_owned();
     let paths: HashMap<_, _> =
         dirs.iter().filter_map(|dir| Some((dir.id?, path_of(dir)))).collect();
+    let rebuilding_to = |id: PartitionId, from: DirId| {
+        let (new, rebuild) = image.partition(id)?.rebuild_from(broker.node())?;
+        match new.node == broker.node() {
+            true => paths.get(&rebuild.into).filter(|_| rebuild.into != from).cloned(),
+            false => Some(format!("broker {}", new.node)),
+        }
+    };
     let replica = |it: &Placed<'_>| {
         message!(DirReplica {
             topic: it.topic.name.clone(),
             partition: it.id.index,
             bytes: it.bytes,
             move_failure: broker.moves.failure(it.id),
+            rebuilding_to: rebuilding_to(it.id, it.dir),
             moving_to: it.moving.and_then(|(pending, _)| paths.get(&pending.target).cloned()),
             moved_bytes: it
                 .moving
@@ -141,25 +159,10 @@ fn list(broker: &Broker) -> Vec<Dir> {
             total_bytes: dir.space().map(|space| space.total_bytes),
             free_bytes: dir.space().map(|space| space.free_bytes),
             replicas: here().map(replica).collect(),
-            damage: damage_in(broker, dir),
+            damage: dir.damage(broker),
+            repaired_bytes: broker.metrics.repaired_bytes(&dir.path).get(),
+            scrub: dir.scrub(),
         })
     };
     dirs.iter().map(describe).collect()
-}
-
-fn damage_in(broker: &Broker, dir: &DirStatus) -> Vec<DamagedRange> {
-    let mut ranges = Vec::new();
-    for log in dir.logs() {
-        ranges.extend(log.damage().into_iter().map(|damage| {
-            message!(DamagedRange {
-                broker: broker.node(),
-                topic: log.name().topic.clone(),
-                partition: log.name().id.index,
-                first_offset: damage.offsets.start,
-                last_offset: Offset(damage.offsets.end.0.saturating_sub(1)),
-                cause: damage.cause.to_string(),
-            })
-        }));
-    }
-    ranges
 }

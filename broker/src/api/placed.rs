@@ -42,6 +42,18 @@ pub(super) fn placed<'a>(broker: &Broker, image: &'a Image) -> Vec<Placed<'a>> {
     all
 }
 
+/// The old copies that rebuilds within this broker have not yet given up.
+pub(super) fn former_copies<'a>(broker: &Broker, image: &'a Image) -> Vec<Placed<'a>> {
+    let mut all = Vec::new();
+    for topic in image.topics() {
+        all.extend(topic.partitions_with_ids().filter_map(|(id, partition)| {
+            let dir = partition.replica(broker.node())?.former()?.dir;
+            Some(Placed { id, topic, dir, bytes: 0, recovering: false, moving: None })
+        }));
+    }
+    all
+}
+
 pub(super) fn partition(
     broker: &Broker,
     topic: &str,

@@ -1,5 +1,6 @@
 //! The broker's log directories, and the health manager that alone changes their states.
 
+mod damage;
 mod manager;
 mod open;
 pub mod operator;
@@ -77,10 +78,6 @@ impl DirStatus {
 
     pub fn logs(&self) -> Vec<Arc<Log>> {
         self.run.as_ref().map(|run| run.dir.logs()).unwrap_or_default()
-    }
-
-    pub fn damaged_ranges(&self) -> usize {
-        self.logs().iter().map(|log| log.damage().len()).sum()
     }
 
     /// What the controller should know of it.

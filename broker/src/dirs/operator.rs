@@ -134,6 +134,15 @@ pub async fn drain(broker: &Broker, path: &str) -> Result<(), Rejection> {
     Ok(())
 }
 
+/// Begins a new pass of a directory's scrubber.
+pub fn scrub(broker: &Broker, path: &str) -> Result<(), Rejection> {
+    let Some(run) = find(broker, path)?.run else {
+        return invalid(format!("{path} is offline, so nothing can be read from it"));
+    };
+    crate::heal::scrub_now(&run);
+    Ok(())
+}
+
 /// Drops an offline directory. Where a path has had two disks, that is the one no longer in use.
 pub async fn forget(broker: &Broker, path: &str) -> Result<(), Rejection> {
     let dir = find_in(broker, broker.dirs.described(broker).iter().rev(), path)?;

@@ -92,6 +92,12 @@ impl Admin {
         self.order(broker, Command::ForgetDir { path: path.into() }).await
     }
 
+    /// Begins to read back and check every record of a directory. [`Admin::log_dirs`] shows how
+    /// far that is, and the damage that it finds.
+    pub async fn scrub_dir(&self, broker: NodeId, path: &str) -> Result<()> {
+        self.order(broker, Command::ScrubDir { path: path.into() }).await
+    }
+
     /// Fails with [`crate::Error::NotLarch`] unless the broker takes Larch's own commands.
     pub async fn require_larch(&self, broker: NodeId) -> Result<()> {
         require_larch(self.reach(broker).await?).map(drop)

@@ -5,6 +5,7 @@
 
 mod acls;
 mod configs;
+mod damage;
 mod dirs;
 mod groups;
 mod kafka_dirs;

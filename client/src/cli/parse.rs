@@ -1,10 +1,11 @@
 //! The values that flags take: names, partitions, durations, times and delimiters.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, UNIX_EPOCH};
 
 use larch_protocol::topic_name;
 
-use crate::{NodeId, PartitionIndex, Start};
+use crate::{NodeId, Offset, PartitionIndex, Start};
 
 /// A legal topic name.
 pub fn topic(text: &str) -> Result<String, String> {
@@ -43,6 +44,17 @@ pub fn topic_partition(text: &str) -> Result<(String, PartitionIndex), String> {
     Ok((topic(name)?, partition(number)?))
 }
 
+/// `A-B` with both included, or one offset.
+pub fn offsets(text: &str) -> Result<RangeInclusive<Offset>, String> {
+    let offset = |digits: &str| digits.trim().parse().ok().and_then(Offset::from_wire);
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match offset(first).zip(offset(last)) {
+        Some((first, last)) if first <= last => Ok(first..=last),
+        Some((first, last)) => Err(format!("the lower offset comes first: {last}-{first}")),
+        None => Err("write it as FIRST-LAST, like 200-399".into()),
+    }
+}
+
 /// A duration with a unit, or a number of seconds.
 pub fn timeout(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -64,7 +76,7 @@ pub fn start(text: &str) -> Result<Start, String> {
         ("end", _) => Start::End,
         (_, Some(("@", time))) => Start::Time(time_ms(time)?),
         (_, Some(("-", count))) => Start::Last(number(count)?),
-        _ => Start::Offset(crate::Offset(number(text)?)),
+        _ => Start::Offset(Offset(number(text)?)),
     })
 }
 
@@ -134,7 +146,7 @@ mod tests {
     #[test]
     fn every_kind_of_start_is_read() {
         assert_eq!(start("end"), Ok(Start::End));
-        assert_eq!(start("7"), Ok(Start::Offset(crate::Offset(7))));
+        assert_eq!(start("7"), Ok(Start::Offset(Offset(7))));
         assert_eq!(start("-7"), Ok(Start::Last(7)));
         for time in
             ["@86400000", "@1970-01-02", "@1970-01-02 00:00:00", "@1970-01-02T01:30:00+01:30"]
@@ -144,6 +156,15 @@ mod tests {
         assert_eq!(start("@1970-01-01T00:00:00.5-01:00"), Ok(Start::Time(3_600_500)));
         for bad in ["", "-", "--1", "1.5", "é", "@", "@yesterday", "9223372036854775808"] {
             assert!(start(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_range_of_offsets_includes_both_of_its_ends() {
+        assert_eq!(offsets("200-399"), Ok(Offset(200)..=Offset(399)));
+        assert_eq!(offsets("7"), Ok(Offset(7)..=Offset(7)));
+        for bad in ["", "-", "-7", "7-", "9-3", "1-2-3", "1--2", "1..2", "0-9223372036854775808"] {
+            assert!(offsets(bad).is_err(), "{bad}");
         }
     }
 

@@ -52,11 +52,12 @@ fn dir_list_shows_states_reasons_space_and_replicas() {
     let entry = listed(&rig.larch, &sick);
     let replicas = json!([{
         "topic": SICK, "partition": 0, "bytes": bytes,
-        "moving_to": null, "moved_bytes": 0, "move_failure": null,
+        "moving_to": null, "moved_bytes": 0, "move_failure": null, "rebuilding_to": null,
     }]);
     let expected = json!({
         "broker": 1, "path": sick, "state": "online", "reason": null, "recovering": false,
         "total_bytes": entry["total_bytes"], "free_bytes": entry["free_bytes"], "replicas": replicas,
+        "scrub": entry["scrub"],
     });
     assert_eq!(entry, expected);
 
@@ -319,6 +320,7 @@ fn each_refusal_names_its_cause_has_its_exit_code_and_changes_nothing() {
             ("dir offline c", 1, "has no log directory"),
             ("dir online c", 1, "has no log directory"),
             ("dir drain c", 1, "has no log directory"),
+            ("dir scrub c", 1, "has no log directory"),
             ("dir forget c --yes", 1, "has no log directory"),
             ("dir online a --yes", 2, "--new"),
             ("dir online a --new --yes", 1, "only an offline directory"),
@@ -402,10 +404,10 @@ fn list_move_and_cancel_work_against_apache_kafka_and_the_rest_say_that_it_is_no
     assert_eq!(&replica(&kafka, "t").0, away);
     assert_eq!(connection.read_values("t", 0), (0..RECORDS).map(value).collect::<Vec<_>>());
 
-    for words in ["online", "online --new --yes", "offline", "drain", "forget --yes"] {
+    for words in ["online", "online --new --yes", "offline", "drain", "scrub", "forget --yes"] {
         admin(&kafka, &format!("dir {words}"), &*home).run().exited(1).complains(&["not Larch"]);
     }
-    for words in ["dir damage", "cluster drain 1"] {
+    for words in ["dir damage", "partition discard t:0 --offsets 0-9 --yes", "cluster drain 1"] {
         admin(&kafka, words, None).run().exited(1).complains(&["not Larch"]);
     }
 }

@@ -70,6 +70,7 @@ pub fn render(picture: &Picture, long: bool) -> Markup {
                             }
                         }
                     }
+                    (tables::damage(picture, rows))
                     (chart::throughput(picture))
                     (tables::brokers(picture, machine_rows))
                     (tables::dirs(picture, machine_rows))
@@ -113,7 +114,7 @@ fn problems(picture: &Picture) -> Vec<(Tone, String)> {
         let partitions = count_of(count, ["partition", "partitions"]);
         all.push((Some(trouble).into(), format!("{partitions} {}", trouble.words())));
     }
-    let damaged = picture.dirs.iter().map(|it| it.dir.damaged_ranges).fold(0, u64::saturating_add);
+    let damaged = picture.damage.total as u64;
     if damaged > 0 {
         all.push((Tone::Bad, count_of(damaged, ["damaged range", "damaged ranges"])));
     }

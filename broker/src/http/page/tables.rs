@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use larch_controller::Partition;
+use larch_protocol::admin::Outlook;
 use maud::{Markup, Render, html};
 
 use super::parts::Column::{Name, Number, State, Text, Wide};
@@ -113,6 +114,39 @@ pub fn dirs(picture: &Picture, most: usize) -> Markup {
     let (total, if_empty) = (picture.dirs.len(), "No broker has a log directory.");
     Table { id: "dirs", title: "Directories", columns, total, if_empty, caveat: None }
         .with(picture.dirs.iter().map(row), most)
+}
+
+/// Without damage there is only a place for the script to fill.
+pub fn damage(picture: &Picture, most: usize) -> Markup {
+    let (id, List { rows, total }) = ("damage", &picture.damage);
+    if *total == 0 {
+        return html! { section #(id) data-live hidden {} };
+    }
+    let row = |DamageRow { node, path, range }: &DamageRow| {
+        let tone = if range.outlook == Outlook::Lost { Tone::Bad } else { Tone::Warning };
+        [
+            foreign(&range.partition),
+            badge((tone, range.outlook.name())),
+            // As `partition discard` takes them.
+            html! { (range.first) "-" (range.last) },
+            foreign(&range.cause),
+            html! { (node) },
+            foreign(path),
+        ]
+    };
+    let columns = [
+        Name("Partition"),
+        State("Outlook"),
+        Text("Offsets"),
+        Text("Cause"),
+        Number("Broker"),
+        Wide("Directory"),
+    ];
+    let caveat = "No replica has a good copy of a lost range. Readers stop there until \
+                  `larch-admin partition discard` gives it up.";
+    let caveat = rows.iter().any(|it| it.range.outlook == Outlook::Lost).then_some(caveat);
+    Table { id, title: "Damaged ranges", columns, total: *total, if_empty: "", caveat }
+        .with(rows.iter().map(row), most)
 }
 
 pub fn moves(picture: &Picture, most: usize) -> Markup {

@@ -21,7 +21,7 @@ type Question = (ClusterId, NodeId);
 /// `None` if the broker is fenced, or does not answer in time.
 pub async fn ask(broker: &Broker, other: &larch_controller::Broker) -> Option<Report> {
     let address = other.peer_address.as_ref().filter(|_| !other.fenced)?;
-    let dialer = broker.status.dialer.as_ref()?;
+    let dialer = broker.dialer.as_ref()?;
     let exchange = async {
         let mut stream = dialer.connect(address, Purpose::Status).await?;
         let question: Question = (broker.image().cluster_id(), other.id);

@@ -24,7 +24,6 @@ pub use picture::*;
 pub use report::{Latency, Report};
 
 use crate::broker::Broker;
-use crate::net::peers::Dialer;
 use cached::Cached;
 use events::Events;
 use history::History;
@@ -34,20 +33,12 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_millis(1500);
 
 /// What a broker keeps for the status page, its own or another's.
+#[derive(Default)]
 pub struct Board {
-    dialer: Option<Dialer>,
     history: Mutex<History>,
     events: Mutex<Events>,
     report: Cached<Report>,
     picture: Cached<Picture>,
-}
-
-impl Board {
-    /// Without a `dialer` there is nobody to ask.
-    pub fn new(dialer: Option<Dialer>) -> Board {
-        let (history, events, report, picture) = Default::default();
-        Board { dialer, history, events, report, picture }
-    }
 }
 
 /// Takes samples and notes events, for ever.
@@ -77,15 +68,18 @@ async fn own_report(broker: &Arc<Broker>) -> Arc<Report> {
     broker.status.report.get(FRESH_FOR, || report::make(broker.clone())).await
 }
 
+/// What a broker knows, this one or another. `None` if it is fenced, or does not answer in time.
+pub async fn report_of(broker: &Arc<Broker>, of: &larch_controller::Broker) -> Option<Arc<Report>> {
+    match of.id == broker.node() {
+        true => Some(own_report(broker).await),
+        false => exchange::ask(broker, of).await.map(Arc::new),
+    }
+}
+
 async fn survey(broker: Arc<Broker>) -> Picture {
     let image = broker.image();
-    let reports = join_all(image.brokers().map(async |it| {
-        let report = match it.id == broker.node() {
-            true => Some(own_report(&broker).await),
-            false => exchange::ask(&broker, it).await.map(Arc::new),
-        };
-        report.map(|report| (it.id, report))
-    }));
+    let reports =
+        join_all(image.brokers().map(async |it| Some((it.id, report_of(&broker, it).await?))));
     let (reports, quorum) = tokio::join!(reports, broker.controller.quorum(DEADLINE));
     let reports = reports.into_iter().flatten().collect();
     off_runtime(move || Picture::new(&broker, reports, quorum.ok())).await

@@ -13,7 +13,7 @@ use larch_protocol::{DirId, NodeId, PartitionId, PartitionIndex};
 use larch_storage::health::State;
 
 use super::events::recorded;
-use super::report::{Dir, Extent, Group};
+use super::report::{Damage, Dir, Extent, Group};
 use super::{Event, Rates, Report, SAMPLES, Tone};
 use crate::broker::Broker;
 use crate::groups;
@@ -35,6 +35,7 @@ pub struct Picture {
     /// The sum over the brokers that answered, the newest first.
     pub rates: Vec<Rates>,
     pub dirs: Vec<DirRow>,
+    pub damage: List<DamageRow>,
     pub moves: List<MoveRow>,
     pub topics: List<TopicRow>,
     pub partitions: List<PartitionRow>,
@@ -65,6 +66,12 @@ pub struct DirRow {
     /// If not, the state is the last that the controller heard.
     pub is_reported: bool,
     pub replicas: u64,
+}
+
+pub struct DamageRow {
+    pub node: NodeId,
+    pub path: String,
+    pub range: Damage,
 }
 
 pub struct MoveRow {
@@ -116,6 +123,7 @@ impl Picture {
             at: SystemTime::now(),
             node: broker.node(),
             rates: rates(&reports),
+            damage: damage(&dirs),
             moves: moves(&image, &reports),
             groups: groups(&image, &reports, &extents),
             lacks_groups: has_groups && shards < groups::PARTITIONS as usize,
@@ -208,7 +216,30 @@ fn brokers(image: &Image, reports: &Reports) -> (Vec<BrokerRow>, Vec<DirRow>) {
 fn unreported(dir: &larch_controller::LogDir) -> Dir {
     let (state, reason) = recorded(dir);
     let (id, path, reason) = (Some(dir.id), dir.path.clone(), reason.map(str::to_owned));
-    Dir { id, path, state, reason, space: None, latency: None, damaged_ranges: 0 }
+    Dir {
+        id,
+        path,
+        state,
+        reason,
+        space: None,
+        fill_bytes: None,
+        latency: None,
+        damaged_ranges: 0,
+        damage: Vec::new(),
+    }
+}
+
+fn damage(dirs: &[DirRow]) -> List<DamageRow> {
+    let each = dirs.iter().flat_map(|row| row.dir.damage.iter().map(move |range| (row, range)));
+    let mut all = Vec::from_iter(each);
+    all.sort_by_key(|&(_, range)| (range.outlook, &range.partition, range.first));
+    let total = dirs.iter().map(|it| it.dir.damaged_ranges as usize).fold(0, usize::saturating_add);
+    let row = |(row, range): (&DirRow, &Damage)| DamageRow {
+        node: row.node,
+        path: row.dir.path.clone(),
+        range: range.clone(),
+    };
+    List::first(all.into_iter().map(row), total)
 }
 
 fn topics(

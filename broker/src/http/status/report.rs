@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use larch_coordinator::groups::{Groups, Summary};
+use larch_protocol::admin::{DamagedRange, Outlook};
 use larch_protocol::{DirId, Offset, PartitionId};
 use larch_storage::health::State;
 use serde::{Deserialize, Serialize};
 
-use super::{DEADLINE, Rates};
+use super::{DEADLINE, ROWS_MAX, Rates};
 use crate::broker::Broker;
 use crate::dirs::DirStatus;
 use crate::groups;
@@ -48,8 +49,22 @@ pub struct Dir {
     pub reason: Option<String>,
     /// The free bytes of its volume, and all of them.
     pub space: Option<(u64, u64)>,
+    /// How many bytes of new replicas it can take.
+    pub fill_bytes: Option<u64>,
     pub latency: Option<Latency>,
     pub damaged_ranges: u64,
+    /// The worst [`ROWS_MAX`] of them.
+    pub damage: Vec<Damage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Damage {
+    /// As `TOPIC:P`.
+    pub partition: String,
+    pub first: Offset,
+    pub last: Offset,
+    pub cause: String,
+    pub outlook: Outlook,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -123,14 +138,25 @@ pub async fn make(broker: Arc<Broker>) -> Report {
 }
 
 fn dir(broker: &Broker, status: &DirStatus) -> Dir {
+    let mut ranges = status.damage(broker);
+    ranges.sort_by_key(|it| it.outlook);
+    let damage = |it: DamagedRange| Damage {
+        partition: format!("{}:{}", it.topic, it.partition),
+        first: it.first_offset,
+        last: it.last_offset,
+        cause: it.cause,
+        outlook: it.outlook,
+    };
     Dir {
         id: status.id,
         path: status.path.to_string_lossy().into_owned(),
         state: status.state,
         reason: status.reason.clone(),
         space: status.space().map(|space| (space.free_bytes, space.total_bytes)),
+        fill_bytes: status.run.as_ref().map(|run| run.threads.workers.room().fill_bytes()),
         latency: status.run.as_ref().map(|run| broker.status.history.lock().latency(run)),
-        damaged_ranges: status.damaged_ranges() as u64,
+        damaged_ranges: ranges.len() as u64,
+        damage: ranges.into_iter().take(ROWS_MAX).map(damage).collect(),
     }
 }
 

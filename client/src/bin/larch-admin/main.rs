@@ -6,6 +6,7 @@ mod brokers;
 mod cluster;
 mod config_value;
 mod console;
+mod damage;
 mod dir;
 mod group;
 mod moves;
@@ -36,10 +37,10 @@ enum Family {
     /// Create, inspect, change and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
-    /// Choose a partition's leader, and move partitions between brokers
+    /// Choose a partition's leader, move it between brokers, and give up its lost records
     #[command(subcommand)]
     Partition(partition::Command),
-    /// Inspect and manage log directories, and move replicas between them
+    /// Inspect, scrub and manage log directories, and move replicas between them
     #[command(subcommand)]
     Dir(dir::Command),
     /// Inspect consumer groups and their lag, move their offsets, and delete them

@@ -7,6 +7,7 @@ use larch_client::{Client, NodeId, Partition, PartitionIndex};
 use serde_json::json;
 
 use crate::console::{Consent, Console, joined, or_dash};
+use crate::damage::Discard;
 use crate::moves;
 use crate::topic::{Replicas, replicas};
 
@@ -14,6 +15,8 @@ use crate::topic::{Replicas, replicas};
 pub enum Command {
     /// Make a broker lead a partition
     Elect(Elect),
+    /// Give up damaged records of which no replica has a good copy, so that readers go on
+    Discard(Discard),
     /// Move a partition to other brokers, or change how many have it
     Move {
         #[arg(value_name = "TOPIC:P", value_parser = parse::topic_partition)]
@@ -52,6 +55,7 @@ impl Command {
     pub async fn run(self, console: &Console) -> Result<(), Failure> {
         match self {
             Command::Elect(elect) => elect.run(console).await,
+            Command::Discard(discard) => discard.run(console).await,
             Command::Move { partition: (name, index), to, wait } => {
                 move_to(console, &name, index, &to.0, wait).await
             }

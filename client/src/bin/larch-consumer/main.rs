@@ -3,6 +3,7 @@
 //! Invariant: every record that was read is written out, whole, before the program waits for a
 //! broker, commits, or reports an error.
 
+mod advice;
 mod format;
 mod source;
 
@@ -14,7 +15,7 @@ use std::time::Duration;
 use clap::Parser;
 use larch_client::cli::parse::{self, Delimiter};
 use larch_client::cli::{self, Common, Failure, Interrupt, output};
-use larch_client::{ConsumerConfig, Isolation, PartitionIndex, Start};
+use larch_client::{Client, ConsumerConfig, Isolation, PartitionIndex, Start};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
@@ -92,7 +93,8 @@ async fn consume(args: Args) -> Result<(), Failure> {
     if !args.is_patient() {
         config = config.outage_timeout(args.common.timeout());
     }
-    let mut source = Source::open(&args, config).await?;
+    let client = args.common.connect().await?;
+    let mut source = Source::open(&client, &args, config).await?;
     let mut interrupt = Interrupt::watch(if args.group.is_some() { GROUP_GRACE } else { GRACE })?;
     if args.group.is_none() {
         tracing::debug!("the start offsets are fixed");
@@ -105,7 +107,7 @@ async fn consume(args: Args) -> Result<(), Failure> {
             false => Ok(()),
         },
         () = reader_gone() => Err(Failure::ClosedPipe),
-        printed = print(&args, &mut source, &mut out) => printed,
+        printed = print(&client, &args, &mut source, &mut out) => printed,
     };
     let written = out.flush();
     // A reader that has gone may have left records in the pipe.
@@ -150,7 +152,12 @@ impl Out {
     }
 }
 
-async fn print(args: &Args, source: &mut Source, out: &mut Out) -> Result<(), Failure> {
+async fn print(
+    client: &Client,
+    args: &Args,
+    source: &mut Source,
+    out: &mut Out,
+) -> Result<(), Failure> {
     let format = match &args.format {
         Some(format) => format.clone(),
         None if args.common.json => Format::json(),
@@ -159,17 +166,22 @@ async fn print(args: &Args, source: &mut Source, out: &mut Out) -> Result<(), Fa
     let terminal = output::is_terminal();
     let mut left = args.count.unwrap_or(u64::MAX);
     while left > 0 {
-        let fetched = if out.bytes.len() < WRITE_BYTES { source.next_fetched()? } else { None };
-        let record = match fetched {
-            Some(record) => record,
-            None => {
+        let fetched = if out.bytes.len() < WRITE_BYTES { source.next_fetched() } else { Ok(None) };
+        let next = match fetched {
+            Ok(None) => {
                 out.flush()?;
                 // Lets a signal be seen even while records never stop coming.
                 tokio::task::yield_now().await;
-                match source.commit_and_wait().await? {
-                    Some(record) => record,
-                    None => break,
-                }
+                source.commit_and_wait().await
+            }
+            fetched => fetched,
+        };
+        let record = match next {
+            Ok(Some(record)) => record,
+            Ok(None) => break,
+            Err(error) => {
+                let _the_first_failure_is_told = out.flush();
+                return Err(advice::explain(client, args.group.as_deref(), error).await);
             }
         };
         format.put(&mut out.bytes, &record, terminal);

@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use larch_client::cli::Failure;
 use larch_client::{
-    ConsumedRecord, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, GroupEvent,
+    Client, ConsumedRecord, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, GroupEvent,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -21,20 +20,22 @@ pub enum Source {
 
 pub struct Member {
     consumer: GroupConsumer,
-    group: String,
     commit_at: Instant,
     /// Whether it waits for its coordinator however long that takes.
     patient: bool,
 }
 
 impl Source {
-    pub async fn open(args: &Args, config: ConsumerConfig) -> Result<Source, Failure> {
-        let client = args.common.connect().await?;
-        if let Some(group) = args.group.clone() {
-            let config = GroupConfig::new(&group, &args.topics).consumer(config).start(args.offset);
+    pub async fn open(
+        client: &Client,
+        args: &Args,
+        config: ConsumerConfig,
+    ) -> Result<Source, Error> {
+        if let Some(group) = &args.group {
+            let config = GroupConfig::new(group, &args.topics).consumer(config).start(args.offset);
             let consumer = client.group_consumer(config).await?;
             let (commit_at, patient) = (Instant::now() + COMMIT_EVERY, args.is_patient());
-            return Ok(Source::Group(Box::new(Member { consumer, group, commit_at, patient })));
+            return Ok(Source::Group(Box::new(Member { consumer, commit_at, patient })));
         }
         let mut consumer = client.consumer(config);
         for topic in BTreeSet::from_iter(&args.topics) {
@@ -47,21 +48,19 @@ impl Source {
     }
 
     /// A record that needs no waiting for.
-    pub fn next_fetched(&mut self) -> Result<Option<ConsumedRecord>, Failure> {
+    pub fn next_fetched(&mut self) -> Result<Option<ConsumedRecord>, Error> {
         match self {
-            Source::Alone(consumer) => Ok(consumer.next_fetched()?),
-            Source::Group(member) => {
-                member.consumer.next_fetched().map_err(|it| member.explain(it))
-            }
+            Source::Alone(consumer) => consumer.next_fetched(),
+            Source::Group(member) => member.consumer.next_fetched(),
         }
     }
 
     /// The next record, or `None` at the end. Every record before it must have been written out,
     /// since this may commit them.
-    pub async fn commit_and_wait(&mut self) -> Result<Option<ConsumedRecord>, Failure> {
+    pub async fn commit_and_wait(&mut self) -> Result<Option<ConsumedRecord>, Error> {
         match self {
-            Source::Alone(consumer) => Ok(consumer.next().await?),
-            Source::Group(member) => member.next().await.map_err(|it| member.explain(it)),
+            Source::Alone(consumer) => consumer.next().await,
+            Source::Group(member) => member.next().await,
         }
     }
 
@@ -107,15 +106,5 @@ impl Member {
             committed => committed?,
         }
         Ok(())
-    }
-
-    fn explain(&self, error: Error) -> Failure {
-        match error {
-            Error::OffsetOutOfRange { .. } | Error::Truncated { .. } => Failure::Failed(format!(
-                "{error}; a group is moved with `larch-admin group seek {}`",
-                self.group
-            )),
-            error => error.into(),
-        }
     }
 }

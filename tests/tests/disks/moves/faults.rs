@@ -35,7 +35,7 @@ fn damaged_ranges_move_as_damaged_and_the_move_finds_a_flipped_bit() {
     let range = |first: i64, last: i64, cause: &str| {
         json!({
             "broker": 1, "topic": SICK, "partition": 0,
-            "first_offset": first, "last_offset": last, "cause": cause,
+            "first_offset": first, "last_offset": last, "cause": cause, "outlook": "lost",
         })
     };
     assert_eq!(rig.larch.admin_json(&["dir", "damage"]), [range(4000, 7999, "missing")]);
@@ -47,7 +47,7 @@ fn damaged_ranges_move_as_damaged_and_the_move_finds_a_flipped_bit() {
     assert_eq!(rig.larch.admin_json(&["dir", "damage"]), both);
     let table = rig.larch.admin(&["dir", "damage", "--broker", "1"]).success().text();
     let last: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
-    assert_eq!(last, ["1", "sick:0", "13000", "13199", "checksum"]);
+    assert_eq!(last, ["1", "sick:0", "13000", "13199", "checksum", "lost"]);
     assert_eq!([rig.state(), rig.larch.dir_state(&rig.well_dir())], ["online"; 2]);
 
     rig.larch.kill();

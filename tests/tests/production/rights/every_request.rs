@@ -7,7 +7,7 @@ use larch_protocol::acl::{Operation, ResourceType};
 use larch_protocol::admin::{Command, LarchAdminRequest};
 use larch_protocol::versions::Api;
 use larch_protocol::wire::*;
-use larch_protocol::{ErrorCode, NodeId, PartitionIndex, message};
+use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, message};
 use larch_tests::raw::request;
 use larch_tests::{Broker, Larch};
 
@@ -135,6 +135,13 @@ fn changing_commands(larch: &Larch, topic: &str) -> Vec<Command> {
         Command::OfflineDir { path: path() },
         Command::DrainDir { path: path() },
         Command::ForgetDir { path: path() },
+        Command::ScrubDir { path: path() },
+        Command::Discard {
+            topic: topic(),
+            partition,
+            first_offset: Offset(0),
+            last_offset: Offset(9),
+        },
         Command::MoveReplica { topic: topic(), partition, path: path() },
         Command::CancelMove { topic: topic(), partition },
         Command::Elect { topic: topic(), partition, leader: None, unclean: false },

@@ -2,6 +2,7 @@
 
 mod moves;
 mod orders;
+mod scrub;
 mod show;
 
 use std::path::{Component, Path, PathBuf};
@@ -16,8 +17,10 @@ use crate::console::{Consent, Console, LOOK_EVERY, joined};
 pub enum Command {
     /// Show each log directory's state, space, replicas and moves
     List(Every),
-    /// Show the ranges of records that cannot be served
+    /// Show the ranges of records that cannot be served, and whether they can be repaired
     Damage(Every),
+    /// Read back and check every record of a directory now
+    Scrub(Target),
     /// Move a replica to another directory of its broker
     Move {
         #[arg(value_name = "TOPIC:P", value_parser = parse::topic_partition)]
@@ -96,6 +99,7 @@ impl Command {
         match self {
             Command::List(every) => show::list(console, &client, every).await,
             Command::Damage(every) => show::damage(console, &client, every).await,
+            Command::Scrub(target) => scrub::scrub(&own(target).await?).await,
             Command::Move { partition: (topic, index), to, how } => {
                 client.topic(&topic).await?.partition(index)?;
                 let broker = how.broker(&client).await?;

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use futures_util::future::join_all;
 use larch_client::cli::Failure;
-use larch_client::{Client, DamagedRange, LogDir, NodeId};
+use larch_client::{Client, LogDir, NodeId};
 use serde_json::{Value, json};
 
 use super::Every;
@@ -59,6 +59,21 @@ pub(super) async fn list(console: &Console, client: &Client, every: Every) -> Re
         })
     });
     console.show_more(["BROKER", "MOVING", "FROM", "TO", "COPIED"], moves.collect())?;
+
+    let rebuilds = dirs.iter().flat_map(|dir| {
+        dir.replicas.iter().filter_map(|it| {
+            let name = format!("{}:{}", it.topic, it.partition);
+            Some([dir.broker.to_string(), name, dir.path.clone(), it.rebuilding_to.clone()?])
+        })
+    });
+    console.show_more(["BROKER", "REBUILDING", "FROM", "TO"], rebuilds.collect())?;
+
+    let scrubs = dirs.iter().filter_map(|dir| {
+        let it = dir.scrub.filter(|it| it.running)?;
+        let read = format!("{} of {}", ByteSize(it.read_bytes), ByteSize(it.total_bytes));
+        Some([dir.broker.to_string(), dir.path.clone(), read])
+    });
+    console.show_more(["BROKER", "SCRUBBING", "READ"], scrubs.collect())?;
     complete
 }
 
@@ -77,17 +92,7 @@ pub(super) async fn damage(
         console.note(format_args!("{path} on broker {broker} is offline, and is left out"));
     }
     let ranges: Vec<_> = dirs.iter().flat_map(|dir| &dir.damage).collect();
-    let row = |it: &&DamagedRange| {
-        [
-            it.broker.to_string(),
-            format!("{}:{}", it.topic, it.partition),
-            it.first_offset.to_string(),
-            it.last_offset.to_string(),
-            it.cause.clone(),
-        ]
-    };
-    let header = ["BROKER", "PARTITION", "FIRST", "LAST", "CAUSE"];
-    console.show(json!(ranges), header, ranges.iter().map(row))?;
+    crate::damage::show(console, json!(ranges), &ranges)?;
     complete
 }
 
@@ -95,7 +100,7 @@ pub(super) fn object(dir: &LogDir) -> Value {
     json!({
         "broker": dir.broker, "path": dir.path, "state": dir.state, "reason": dir.reason,
         "recovering": dir.recovering, "total_bytes": dir.total_bytes,
-        "free_bytes": dir.free_bytes, "replicas": dir.replicas,
+        "free_bytes": dir.free_bytes, "replicas": dir.replicas, "scrub": dir.scrub,
     })
 }
 
