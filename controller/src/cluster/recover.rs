@@ -22,7 +22,8 @@ pub async fn recover_quorum(options: Options) -> Result<(), ControllerError> {
     if identity.is_none_or(|identity| identity.cluster == NO_CLUSTER) {
         return Err(ControllerError::NothingToRecover(options.metadata_dir));
     }
-    let store = options.open_store().await?;
+    // As a node alone, which never gives damaged files up in the hope of others.
+    let store = Options { peers: None, ..options.clone() }.open_store().await?;
     let recovered = take_over(&store, &options).await;
     store.close().await;
     recovered

@@ -58,6 +58,7 @@ pub struct Store {
 
 impl Store {
     /// Opens or makes the directory. `log_dirs` are the identities found in the log directories.
+    /// `may_join` says that other nodes can give back metadata that is missing or damaged.
     pub async fn open(
         disk: Arc<dyn Disk>,
         root: PathBuf,
@@ -71,7 +72,10 @@ impl Store {
         let start = move || -> Result<_, ControllerError> {
             let folder = Folder { disk, root };
             let lock = recover::claim(&folder, node, &log_dirs, may_join)?;
-            let (recovered, files) = recover::recover(&folder, node)?;
+            let (recovered, files) = match may_join {
+                true => recover::recover_or_start_over(&folder, node)?,
+                false => recover::recover(&folder, node)?,
+            };
             Ok((lock, recovered, files, folder))
         };
         let work = move || {

@@ -1,8 +1,8 @@
 //! Opens the metadata directory: tells a torn tail from damage, and mends one copy from the other.
 //!
 //! Invariant: nothing is written until the directory is known to be this node's, and to hold all
-//! that was acknowledged. A new directory gets its identity last, so one that has an identity has
-//! had a log.
+//! that was acknowledged, or until it has given its identity up. A new directory gets its identity
+//! last, so one that has an identity has had a log.
 
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use larch_protocol::{DirId, NodeId};
 use larch_storage::disk::Open;
 use larch_storage::files::{self, DirLock, Flaw, Format, Identity, Slots};
-use larch_storage::{Op, StorageError, Trouble};
+use larch_storage::{IoError, Op, StorageError, Trouble};
 
 use super::files::{Folder, LogWriter, draft_of};
 use super::format::*;
@@ -20,6 +20,11 @@ use crate::ControllerError;
 /// How often a step of the start is tried while it lacks room, descriptors or memory.
 const ATTEMPTS: u32 = 6;
 const ATTEMPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// The folder that keeps the last damaged files.
+const ASIDE: &str = "damaged";
+const ADVICE: &str = "; if the cluster has other voters, list them in cluster.voters and this node \
+                      rejoins; only the sole voter may restore it from a backup";
 
 pub struct Recovered {
     pub identity: Identity,
@@ -71,6 +76,43 @@ pub fn recover(folder: &Folder, node: NodeId) -> Result<(Recovered, LogWriter), 
         }
         None => create(folder, node),
     })
+}
+
+/// As [`recover`], for a node whose peers can give it the metadata again. Files that are damaged
+/// beyond mending are set aside, and it starts as a wiped node does: as a stranger, with no vote.
+pub fn recover_or_start_over(
+    folder: &Folder,
+    node: NodeId,
+) -> Result<(Recovered, LogWriter), StorageError> {
+    match recover(folder, node) {
+        Err(StorageError::Damaged { problem, .. }) => {
+            persist(Some(folder), || Ok(set_aside(folder)?))?;
+            let (root, what) = (folder.root.display(), problem.trim_end_matches(ADVICE));
+            tracing::error!(
+                "{root} is damaged: {what}; its files are now in {ASIDE}/, and this node fetches \
+                 the metadata again before it votes"
+            );
+            recover(folder, node)
+        }
+        recovered => recovered,
+    }
+}
+
+/// The identity goes first, so that no crash leaves a voter that has forgotten its log.
+fn set_aside(folder: &Folder) -> Result<(), IoError> {
+    let (disk, aside) = (&*folder.disk, folder.root.join(ASIDE));
+    files::create_folders(disk, &aside)?;
+    let slots = |name| [0, 1].map(|slot| format!("{name}.{slot}"));
+    let [logs, snapshots] = [LOG_NAMES, SNAPSHOT_NAMES].map(|names| names.map(String::from));
+    for names in [slots(Identity::NAME), slots(MARK_NAME), logs, snapshots] {
+        for name in names {
+            let path = folder.root.join(&name);
+            files::if_present(disk.rename(&path, &aside.join(name)).map_err(Op::Rename.on(&path)))?;
+        }
+        files::sync_folder(disk, &aside)?;
+        files::sync_folder(disk, &folder.root)?;
+    }
+    Ok(())
 }
 
 /// Tries a step again while its trouble is not the disk's. Only the lock's holder, who passes
@@ -236,9 +278,5 @@ fn both_damaged<T>(
 }
 
 fn lost(folder: &Folder, what: String) -> StorageError {
-    let problem = format!(
-        "{what}; if the cluster has other voters, empty the metadata directory and this node \
-         rejoins; only the sole voter may restore it from a backup"
-    );
-    StorageError::Damaged { path: folder.root.clone(), problem }
+    StorageError::Damaged { path: folder.root.clone(), problem: what + ADVICE }
 }

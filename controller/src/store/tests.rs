@@ -270,6 +270,33 @@ async fn damage_in_both_copies_stops_the_start_and_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_damaged_node_with_peers_never_keeps_its_identity_without_its_log_whenever_power_fails() {
+    let (whole, _) = filled().await;
+    let before = Identity::read(&whole, ROOT.as_ref()).unwrap().unwrap();
+    for names in [LOG_NAMES, SNAPSHOT_NAMES] {
+        for ahead in 0.. {
+            let disk = copy_of(&whole);
+            names.iter().for_each(|name| disk.overwrite(file(name), b"rot"));
+            let folder = Folder { disk: Arc::new(disk.clone()), root: ROOT.into() };
+            let start = || recover::recover_or_start_over(&folder, NodeId(1)).map(|it| it.0);
+            disk.fail_from(disk.operations() + ahead, libc::EIO);
+            let was_struck = start().is_err();
+            disk.power_cut();
+            disk.clear_faults();
+            let Recovered { identity, log, snapshot } = start().unwrap();
+            assert!(identity.cluster == NO_CLUSTER && identity.dir != before.dir, "{ahead}");
+            assert_eq!((log, snapshot), (Log::default(), None), "{ahead}");
+            let kept = disk.contents(file(&format!("damaged/{}", names[0])));
+            assert_eq!(kept.as_deref(), Some(&b"rot"[..]), "{ahead}");
+            if !was_struck {
+                assert!(ahead > 20, "only {ahead} operations were tried");
+                break;
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_torn_tail_is_not_damage_and_rot_is_even_without_a_mark() {
     let (whole, told) = filled().await;
     let log = whole.contents(file(LOG_NAMES[0])).unwrap();

@@ -59,3 +59,19 @@ fn a_wiped_voter_returns_and_votes_again() {
     write(&cluster[3], "after", 0, "on the new disk\n");
     assert_eq!(read(&cluster[3], "after", 0), "on the new disk\n");
 }
+
+#[test]
+fn a_voter_whose_metadata_is_damaged_fetches_it_again_unaided_and_keeps_its_replicas() {
+    let mut cluster = three_with_records();
+    cluster[1].kill();
+    for name in ["raft-log.0", "raft-log.1"] {
+        let path = cluster[1].metadata_dir().join(name);
+        let mut bytes = std::fs::read(&path).unwrap();
+        bytes[20] ^= 1;
+        std::fs::write(path, bytes).unwrap();
+    }
+    cluster[1].restart();
+    assert!(cluster[1].has_logged(&["is damaged", "before it votes"]));
+    cluster.wait_status(1, "three voters", |it| it.nodes.len() == 3 && voters(it) == [1, 2, 3]);
+    assert_serves(&cluster[2], 1);
+}

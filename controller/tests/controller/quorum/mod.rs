@@ -1,6 +1,7 @@
 //! Several controllers in one process, on a network in memory and simulated disks.
 
 mod changes;
+mod damage;
 mod members;
 
 use std::collections::{BTreeMap, BTreeSet};
