@@ -19,7 +19,7 @@ mod raft;
 mod store;
 pub mod topic_config;
 
-pub use balance::PlannedMove;
+pub use balance::{Findings, PlannedMove, REBUILDS_AT_ONCE, RebuildPlan};
 pub use cluster::{Member, QuorumStatus, recover_quorum};
 pub use command::*;
 pub use controller::{Controller, Options};

@@ -75,6 +75,7 @@ pub async fn begin(broker: &Broker, id: PartitionId, to: &DirStatus) -> Result<(
         let why = format!("broker {} has no replica of the partition", broker.node());
         return refuse(ErrorCode::REPLICA_NOT_AVAILABLE, why);
     };
+    replica.require_movable()?;
     let (Some(target), true) = (to.id, to.state == State::Online || to.id == replica.dir) else {
         return refuse(ErrorCode::KAFKA_STORAGE_ERROR, format!("{path} is {state}"));
     };

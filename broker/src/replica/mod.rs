@@ -148,7 +148,10 @@ pub fn is_lost(broker: &Broker, id: PartitionId, partition: &Partition) -> bool 
     match replica.map(|replica| replica.dir) {
         None => false,
         Some(None) if replica.is_some_and(|replica| replica.wiped) => true,
-        Some(None) => broker.dirs.all().iter().all(|dir| dir.run.is_none()),
+        Some(None) => match replica.and_then(|replica| replica.home()) {
+            Some(chosen) => broker.dirs.run(chosen).is_none(),
+            None => broker.dirs.all().iter().all(|dir| dir.run.is_none()),
+        },
         Some(Some(dir)) => broker.dirs.run(dir).is_none_or(|run| !run.dir.expects(id)),
     }
 }

@@ -47,24 +47,26 @@ pub fn best<'a>(
 
 impl Homes {
     /// Gives each of `unplaced`, which is all of them, a home, and returns those that live `here`.
+    /// One for which a rebuild has chosen a directory gets that or none.
     pub(super) fn settle(
         &mut self,
-        unplaced: &[PartitionId],
+        unplaced: &[(PartitionId, Option<DirId>)],
         mut candidates: Vec<Candidate>,
         holder_of: impl Fn(PartitionId) -> Option<DirId>,
         here: DirId,
     ) -> Vec<PartitionId> {
         let mut homes = HashMap::with_capacity(unplaced.len());
-        for &id in unplaced {
-            let (holder, promised) = (holder_of(id), self.0.get(&id).copied());
+        for &(id, chosen) in unplaced {
+            let (holder, promised) = (holder_of(id), chosen.or(self.0.get(&id).copied()));
             let known = candidates.iter_mut().find(|it| Some(it.id) == promised.or(holder));
             if let Some(home) = known {
                 home.replicas += usize::from(holder != Some(home.id));
                 homes.insert(id, home.id);
             }
         }
-        for &id in unplaced {
-            if !homes.contains_key(&id)
+        for &(id, chosen) in unplaced {
+            if chosen.is_none()
+                && !homes.contains_key(&id)
                 && let Some(home) = best(candidates.iter_mut())
             {
                 home.replicas += 1;
@@ -72,7 +74,7 @@ impl Homes {
             }
         }
         self.0 = homes;
-        unplaced.iter().copied().filter(|id| self.0.get(id) == Some(&here)).collect()
+        unplaced.iter().map(|&(id, _)| id).filter(|id| self.0.get(id) == Some(&here)).collect()
     }
 }
 
@@ -93,7 +95,8 @@ mod tests {
             })
             .collect();
         let id = |index| PartitionId { topic: TopicId([1; 16]), index: PartitionIndex(index) };
-        let (unplaced, mut homes): (Vec<_>, _) = ((0..count).map(id).collect(), Homes::default());
+        let unplaced = Vec::from_iter((0..count).map(|index| (id(index), None)));
+        let mut homes = Homes::default();
         let share =
             |it: &Candidate| homes.settle(&unplaced, candidates.clone(), |_| None, it.id).len();
         candidates.iter().map(share).collect()

@@ -37,6 +37,8 @@ struct Opened {
     log: Arc<Log>,
     /// `None` until the metadata has recorded it, and it is served.
     replica: Option<Arc<Replica>>,
+    /// Whether it was still being filled by a rebuild when it was last served.
+    is_partial: bool,
 }
 
 /// A partition with a replica on this broker.
@@ -69,16 +71,18 @@ impl<'a> Reconciler<'a> {
         // Listed first, so that the image knows of every move that made one of them.
         let earlier = self.run.dir.arrivals();
         let (image, node) = (self.broker.image(), self.broker.node());
-        let (mut here, mut unplaced) = (Vec::new(), Vec::new());
+        let (mut here, mut unplaced, mut former) = (Vec::new(), Vec::new(), Vec::new());
         for topic in image.topics() {
             let settings = TopicSettings::resolve(topic, &self.broker.topic_defaults);
             for (id, partition) in topic.partitions_with_ids() {
                 let wanted = Wanted { id, topic, partition, settings };
-                match partition.replica(node).map(|replica| (replica.dir, replica.wiped)) {
-                    Some((None, false)) => unplaced.push(wanted),
-                    Some((Some(dir), _)) if dir == self.run.id() => here.push(wanted),
+                let Some(replica) = partition.replica(node) else { continue };
+                match (replica.dir, replica.wiped) {
+                    (None, false) => unplaced.push(wanted),
+                    (Some(dir), _) if dir == self.run.id() => here.push(wanted),
                     _ => {}
                 }
+                former.extend(self.is_former(replica).then_some(wanted));
             }
         }
         // Removing comes first: it frees room, and the name of a topic that was made again.
@@ -87,6 +91,9 @@ impl<'a> Reconciler<'a> {
         here.retain(|it| !arriving.contains(&it.id));
         self.open(&here).await;
         self.serve(&here);
+        // An old copy is not served. It is open for the ranges that the new one may lack.
+        former.retain(|it| !arriving.contains(&it.id) && self.run.dir.holds(it.id));
+        self.open(&former).await;
         self.create(&image, &unplaced).await;
         self.finished
     }
@@ -98,7 +105,12 @@ impl<'a> Reconciler<'a> {
             let partition = image.partition(id);
             let fate = match partition.and_then(|it| it.replica(self.broker.node())) {
                 Some(replica) if replica.dir == Some(self.run.id()) => continue,
+                Some(replica) if self.is_former(replica) => continue,
                 Some(replica) if replica.dir.is_none() && self.is_new(id) => continue,
+                // An earlier try at the same rebuild, which has a leader to start again from.
+                Some(replica) if replica.dir.is_none() && self.was_never_in_sync(id, replica) => {
+                    Fate::Delete
+                }
                 // Left by a crash before it was recorded, or by a move to a disk since given up.
                 Some(replica) if replica.dir.is_none() => Fate::Clear,
                 // The copy here stays until the one that the metadata names is seen to work.
@@ -142,7 +154,7 @@ impl<'a> Reconciler<'a> {
         // Listed again, so that no commit in the image lacks its copy.
         for (arrival @ Arrival { id, move_id }, busy) in self.run.dir.arrivals() {
             let replica = image.partition(id).and_then(|it| it.replica(self.broker.node()));
-            let committed = replica.is_some_and(|it| it.moved_by == Some(MoveId(move_id)));
+            let committed = replica.and_then(|it| it.last_move()) == Some(MoveId(move_id));
             let pending = replica.and_then(|it| it.moving).is_some_and(|it| it.id.0 == move_id);
             let given_up = !pending && earlier.iter().any(|&(known, _)| known == arrival);
             let settle = move |dir: &LogDir| match committed {
@@ -164,6 +176,7 @@ impl<'a> Reconciler<'a> {
     async fn open(&mut self, wanted: &[Wanted<'_>]) {
         let mut steps = Vec::new();
         for &it in wanted {
+            self.close_if_unseated(it.id);
             match self.open.get(&it.id) {
                 Some(Opened { log, .. }) if log.check_open().is_ok() => {}
                 // The image is out of date, and the next pass will remove it.
@@ -186,6 +199,25 @@ impl<'a> Reconciler<'a> {
     /// Whether this run has the replica open, empty and never served, as when it has just created it.
     fn is_new(&self, id: PartitionId) -> bool {
         self.open.get(&id).is_some_and(|it| it.replica.is_none() && it.log.positions().end.0 == 0)
+    }
+
+    /// Whether this directory has the old copy of a replica that is being rebuilt in another.
+    fn is_former(&self, replica: &larch_controller::Replica) -> bool {
+        replica.former().is_some_and(|former| former.dir == self.run.id())
+    }
+
+    fn was_never_in_sync(&self, id: PartitionId, replica: &larch_controller::Replica) -> bool {
+        replica.former().is_some() && self.open.get(&id).is_some_and(|it| it.is_partial)
+    }
+
+    /// A log takes a seat only once, so one that a rebuild has put out of it must be opened anew.
+    fn close_if_unseated(&self, id: PartitionId) {
+        if let Some(Opened { log, replica: Some(replica), .. }) = self.open.get(&id)
+            && log.check_open().is_ok()
+            && self.broker.replicas.get(id).is_none_or(|seated| !Arc::ptr_eq(&seated, replica))
+        {
+            log.close();
+        }
     }
 
     fn is_leaving(&self, id: PartitionId) -> bool {
@@ -219,7 +251,11 @@ impl<'a> Reconciler<'a> {
     fn serve(&mut self, wanted: &[Wanted<'_>]) {
         let (broker, run) = (self.broker, self.run);
         for &Wanted { id, partition, settings, .. } in wanted {
-            let Some(Opened { log, replica }) = self.open.get_mut(&id) else { continue };
+            let Some(Opened { log, replica, is_partial }) = self.open.get_mut(&id) else {
+                continue;
+            };
+            let Some(own) = partition.replica(broker.node()) else { continue };
+            *is_partial = own.rebuild.is_some() && own.filling;
             if let Some(replica) = replica {
                 replica.configure(settings);
                 continue;
@@ -237,7 +273,8 @@ impl<'a> Reconciler<'a> {
             let opened = replica.insert(Replica::new(log.clone(), run.clone(), seat, settings));
             opened.configure(settings);
             // A move hands its role over with the whole log.
-            match before.filter(|it| it.is_paused() && it.dir.id() != run.id()) {
+            let has_moved = own.moved_by.is_some();
+            match before.filter(|it| has_moved && it.is_paused() && it.dir.id() != run.id()) {
                 Some(source) => source.hand_over(opened),
                 None => opened.seat.open(broker, log, run),
             }
@@ -260,7 +297,8 @@ impl<'a> Reconciler<'a> {
             let dirs = broker.dirs.all();
             let runs = || dirs.iter().filter_map(|dir| dir.run.as_ref());
             let holder_of = |id| runs().find(|run| run.dir.holds(id)).map(|run| run.id());
-            let ids: Vec<_> = unplaced.iter().map(|it| it.id).collect();
+            let chosen = |it: &Wanted<'_>| it.partition.replica(broker.node())?.home();
+            let ids: Vec<_> = unplaced.iter().map(|it| (it.id, chosen(it))).collect();
             let candidates = place::candidates(image, broker.node(), &dirs);
             homes.settle(&ids, candidates, holder_of, here).into_iter().collect()
         };
@@ -288,7 +326,8 @@ impl<'a> Reconciler<'a> {
         let (wanted, steps): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
         for (it, log) in wanted.into_iter().zip(join_all(steps).await) {
             self.finished &= log.is_some();
-            self.open.extend(log.map(|log| (it.id, Opened { log, replica: None })));
+            self.open
+                .extend(log.map(|log| (it.id, Opened { log, replica: None, is_partial: false })));
         }
     }
 

@@ -66,6 +66,7 @@ fn announce(replica: &Replica, update: &Update) {
         Update::Doubt(_) => {
             tracing::info!(%replica, "the controller knows that the log may have lost its tail");
         }
+        Update::Rebuilt => tracing::info!(%replica, "rebuilt here; the old copy is given up"),
         _ => {}
     }
 }

@@ -13,6 +13,7 @@ use crate::{Broker, Fitness, Image, Partition};
 pub(super) struct Layout<'a> {
     hosts: BTreeMap<NodeId, Host<'a>>,
     slots: Vec<Slot<'a>>,
+    places: BTreeMap<PartitionId, usize>,
 }
 
 struct Host<'a> {
@@ -50,7 +51,9 @@ impl<'a> Layout<'a> {
             let open = !broker.draining && broker.fitness() == Fitness::Fit;
             (broker.id, Host { broker, open, held: BTreeSet::new(), leads: 0 })
         };
-        let mut layout = Layout { hosts: image.brokers().map(|it| host(it)).collect(), slots };
+        let places = slots.iter().map(|slot| slot.id).zip(0..).collect();
+        let hosts = image.brokers().map(|it| host(it)).collect();
+        let mut layout = Layout { hosts, slots, places };
         (0..layout.slots.len()).for_each(|at| layout.count(at, true));
         layout
     }
@@ -100,6 +103,11 @@ impl<'a> Layout<'a> {
     pub fn is_settled(&self, at: usize) -> bool {
         let partition = self.slots[at].partition;
         partition.leader.is_some() && partition.reassignment.is_none()
+    }
+
+    /// The place of one of the image's partitions.
+    pub fn find(&self, id: PartitionId) -> usize {
+        self.places[&id]
     }
 
     pub fn name(&self, at: usize) -> String {

@@ -4,12 +4,14 @@
 //! replicas, and adds one only on a broker that is running, has room and is not draining.
 
 mod layout;
+mod rebuild;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use larch_protocol::{NodeId, PartitionId};
 
 use self::layout::Layout;
+pub use self::rebuild::{Findings, REBUILDS_AT_ONCE, RebuildPlan};
 use crate::error::{rejection, require};
 use crate::{Image, Reassign, Rejection};
 
@@ -106,8 +108,16 @@ impl Image {
 impl Layout<'_> {
     /// The broker to take over a replica: in the partition's emptiest rack, then with the fewest.
     fn best_heir(&self, at: usize, from: NodeId) -> Option<NodeId> {
-        let free = self.open().filter(|node| !self.nodes(at).contains(node));
-        free.min_by_key(|&to| (self.rack_mates(at, from, to), self.holds(to)))
+        self.best_among(self.open().filter(|node| !self.nodes(at).contains(node)), at, from)
+    }
+
+    fn best_among(
+        &self,
+        able: impl Iterator<Item = NodeId>,
+        at: usize,
+        from: NodeId,
+    ) -> Option<NodeId> {
+        able.min_by_key(|&to| (self.rack_mates(at, from, to), self.holds(to)))
     }
 
     /// A move off a draining broker, or out of a rack that has more than its share.

@@ -205,10 +205,14 @@ impl ForgetDir {
         image.settle_all_on(node, |partition| {
             let Some(replica) = partition.replica_mut(node) else { return Epoch::Keep };
             replica.moving.take_if(|pending| pending.target == self.dir);
+            if replica.former().is_some_and(|former| former.dir == self.dir) {
+                replica.rebuild = None;
+            }
             if replica.dir != Some(self.dir) {
                 return Epoch::Keep;
             }
-            *replica = Replica { wiped: true, ..Replica::on(node) };
+            let Replica { rebuild, filling, .. } = *replica;
+            *replica = Replica { wiped: true, rebuild, filling, ..Replica::on(node) };
             partition.expel(node);
             if partition.replicas.len() == 1 {
                 partition.start_over_from(node);
@@ -255,7 +259,8 @@ impl Image {
             if unused.is_empty() {
                 return;
             }
-            for dir in replica.dir.into_iter().chain(replica.moving.map(|it| it.target)) {
+            let (target, former) = (replica.moving.map(|it| it.target), replica.former());
+            for dir in [replica.home(), target, former.map(|it| it.dir)].into_iter().flatten() {
                 unused.remove(&dir);
             }
         }

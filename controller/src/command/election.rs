@@ -10,7 +10,7 @@
 use larch_protocol::{NodeId, PartitionId, TopicId};
 
 use crate::error::rejection;
-use crate::{Image, Partition, Rejection, Replica};
+use crate::{Claim, Image, Partition, Rejection, Replica};
 
 /// What an edit to a partition means for its leader epoch.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +56,7 @@ impl Partition {
     pub(super) fn trust(&mut self, node: NodeId) {
         let Some(replica) = self.replica_mut(node) else { return };
         (replica.doubted, replica.filling) = (false, false);
+        replica.end_claim(|_| true);
         self.eligible.retain(|&it| it != node);
         self.last_members.retain(|&it| it != node);
         add(&mut self.isr, node);
@@ -75,8 +76,22 @@ impl Partition {
         if let Some(replica) = self.replica_mut(node).filter(|it| it.wiped) {
             *replica = Replica::on(node);
         }
-        (self.isr, self.eligible, self.last_members) = Default::default();
+        self.isr.clear();
+        self.forget_the_absent();
         self.crown(node);
+    }
+
+    /// The high watermark may move on without those that are not in sync.
+    fn forget_the_absent(&mut self) {
+        (self.eligible, self.last_members) = Default::default();
+        self.replicas.iter_mut().for_each(|replica| replica.end_claim(|_| true));
+    }
+
+    /// Empties the eligible set.
+    pub(super) fn forget_the_eligible(&mut self) {
+        self.eligible.clear();
+        let is_eligible = |claim: &mut Claim| *claim != Claim::LastMember;
+        self.replicas.iter_mut().for_each(|replica| replica.end_claim(is_eligible));
     }
 
     pub(super) fn crown(&mut self, node: NodeId) {
@@ -99,6 +114,10 @@ impl Image {
         let offline = partition.replicas.iter().filter(|it| self.is_offline(it));
         let offline: Vec<_> = offline.map(|replica| replica.node).collect();
         partition.shrink_isr(|node| offline.contains(&node));
+        let minimum = topic.min_in_sync(&partition);
+        if self.recall_former_copies(&mut partition, minimum) {
+            epoch = Epoch::Raise;
+        }
         if epoch == Epoch::Raise {
             partition.replicas.iter_mut().for_each(|replica| replica.report = None);
         }
@@ -110,11 +129,11 @@ impl Image {
 
         if partition.leader.is_some() {
             for replica in partition.replicas.iter_mut().filter(|replica| replica.wiped) {
-                *replica = Replica::to_fill(replica.node);
+                *replica = Replica { rebuild: replica.rebuild, ..Replica::to_fill(replica.node) };
                 partition.last_members.retain(|&node| node != replica.node);
             }
             if partition.trusted().count() >= topic.min_in_sync(&partition) {
-                (partition.eligible, partition.last_members) = Default::default();
+                partition.forget_the_absent();
             }
         }
         let raise = partition.leader != before.leader || epoch == Epoch::Raise;
@@ -158,6 +177,8 @@ impl Image {
         partition: &Partition,
         waited_enough: bool,
     ) -> Option<NodeId> {
+        let with_claims = partition.with_claims();
+        let partition = with_claims.as_ref().unwrap_or(partition);
         let has_members = !(partition.isr.is_empty() && partition.eligible.is_empty());
         let candidates = partition.replicas.iter().filter(|it| match has_members {
             true => partition.is_member(it.node),

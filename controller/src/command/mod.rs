@@ -15,6 +15,7 @@ mod leaders;
 mod operator;
 mod placement;
 mod reassign;
+mod rebuild;
 mod replicas;
 pub(crate) mod samples;
 mod security;
@@ -41,6 +42,7 @@ pub use leaders::{ElectLeaders, Election};
 pub use operator::{RaiseFormat, SetDraining, SetThrottle, UnregisterBroker};
 pub use placement::{PARTITIONS_PER_CLUSTER_MAX, PARTITIONS_PER_TOPIC_MAX, Placement};
 pub use reassign::Reassign;
+pub use rebuild::{RebuildOrder, RebuildReplicas};
 pub use replicas::*;
 use security::ChangeSecurity;
 pub use security::{
@@ -252,6 +254,7 @@ commands! {
     RaiseFormat -> (),
     ChangeSecurity -> (),
     BootstrapUser -> (),
+    RebuildReplicas -> Each,
 }
 
 impl Command {

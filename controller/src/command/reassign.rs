@@ -39,7 +39,7 @@ impl Reassign {
 }
 
 impl Partition {
-    fn reassign(&mut self, target: Vec<NodeId>) {
+    pub(super) fn reassign(&mut self, target: Vec<NodeId>) {
         let pending = self.reassignment.take();
         let original = pending.map_or_else(|| self.nodes().collect(), |it| it.original);
         let leaving = self.nodes().filter(|node| !target.contains(node));
@@ -48,6 +48,7 @@ impl Partition {
         // A new order alone takes nothing from anybody.
         let same = nodes.len() == target.len() && nodes.len() == original.len();
         self.reassignment = (!same).then_some(Reassignment { original, target });
+        self.drop_overruled_rebuilds();
     }
 
     fn cancel_reassignment(&mut self) -> Result<Epoch, Rejection> {
@@ -57,7 +58,9 @@ impl Partition {
         let (stay, go): (Vec<&Replica>, _) =
             self.replicas.iter().partition(|it| original.contains(&it.node));
         let may_hold_more = |it: &&Replica| {
-            self.is_member(it.node) || self.last_members.contains(&it.node) && !it.wiped
+            self.is_member(it.node)
+                || self.last_members.contains(&it.node) && !it.wiped
+                || it.former().is_some_and(|former| former.claim.is_some())
         };
         require!(
             !go.iter().any(may_hold_more)
@@ -69,12 +72,16 @@ impl Partition {
         Ok(Epoch::Raise)
     }
 
-    /// Ends the reassignment if its new replicas are in sync, and the target could take writes.
+    /// Ends the reassignment if its new replicas are in sync, and the target could take writes. A
+    /// rebuild's part in it ends only on the new copy's word.
     pub(super) fn finish_reassignment(&mut self, topic: &Topic) -> bool {
         let Some(pending) = &self.reassignment else { return false };
         let ready: Vec<_> = self.trusted().filter(|node| pending.target.contains(node)).collect();
         let needed = pending.target.len().min(topic.min_insync_replicas as usize).max(1);
-        if ready.len() < needed || pending.adding().any(|node| !ready.contains(&node)) {
+        if ready.len() < needed
+            || pending.adding().any(|node| !ready.contains(&node))
+            || self.replicas.iter().any(|it| it.replaces().is_some())
+        {
             return false;
         }
         self.keep_only(&pending.target.clone());
@@ -83,7 +90,7 @@ impl Partition {
     }
 
     /// Gives it a replica on each of these brokers, in this order, and on no other.
-    fn keep_only(&mut self, nodes: &[NodeId]) {
+    pub(super) fn keep_only(&mut self, nodes: &[NodeId]) {
         let replica = |&node| self.replica(node).copied().unwrap_or(Replica::to_fill(node));
         self.replicas = nodes.iter().map(replica).collect();
         for set in [&mut self.isr, &mut self.eligible, &mut self.last_members] {

@@ -1,7 +1,7 @@
 //! What a broker reports about its own replicas.
 //!
-//! Invariant: once a replica has a directory, only the commit of its pending move, or the loss
-//! of that copy, changes it.
+//! Invariant: once a replica has a directory, only the commit of its pending move, a rebuild, or
+//! the loss of that copy changes it.
 
 use larch_protocol::{DirId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ impl RecordReplicaDirs {
             image.edit_replica(self.sender, partition, |broker, replica| {
                 known_dir(broker, dir)?;
                 require!(!replica.wiped, INVALID_UPDATE_VERSION, "the replica is wiped");
-                let recorded = *replica.dir.get_or_insert(dir);
+                let recorded = *replica.dir.insert(replica.home().unwrap_or(dir));
                 require!(
                     recorded == dir,
                     INVALID_UPDATE_VERSION,
@@ -66,9 +66,18 @@ impl BeginMove {
                 REPLICA_NOT_AVAILABLE,
                 "the replica is not created yet"
             );
+            replica.require_movable()?;
             replica.moving = (replica.dir != Some(target)).then_some(Move { id, target });
             Ok(())
         })
+    }
+}
+
+impl Replica {
+    /// Refuses to move a new copy while its rebuild may yet be called off.
+    pub fn require_movable(&self) -> Result<(), Rejection> {
+        require!(self.rebuild.is_none(), REPLICA_NOT_AVAILABLE, "the replica is being rebuilt");
+        Ok(())
     }
 }
 
@@ -122,7 +131,7 @@ impl CommitMove {
     }
 }
 
-fn require_in_service(broker: &Broker, id: DirId) -> Result<(), Rejection> {
+pub(super) fn require_in_service(broker: &Broker, id: DirId) -> Result<(), Rejection> {
     let dir = known_dir(broker, id)?;
     require!(!dir.is_offline(), KAFKA_STORAGE_ERROR, "{} is offline", dir.path);
     Ok(())

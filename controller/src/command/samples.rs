@@ -95,6 +95,7 @@ pub fn one_of_each() -> Vec<Command> {
                 (partition, LeaderEpoch(2), Update::Wiped(b)),
                 (partition, LeaderEpoch(3), Update::Report { tip, waited_enough: true }),
                 (partition, LeaderEpoch(3), Update::Found),
+                (partition, LeaderEpoch(4), Update::Rebuilt),
             ],
         }),
         Command::ElectLeaders(ElectLeaders {
@@ -124,5 +125,9 @@ pub fn one_of_each() -> Vec<Command> {
             Change::Acl(acl, true),
             Change::Quota(entity, QuotaKind::Fetch, Some(9)),
         ])),
+        Command::RebuildReplicas(RebuildReplicas {
+            sender,
+            orders: vec![RebuildOrder { partition, seen: 9, target: Some((node, a)) }],
+        }),
     ]
 }

@@ -29,7 +29,7 @@ fn version_1_is_written_and_replayed_as_it_always_was() {
     assert_eq!(decode::<Snapshot>(&encode(&snapshot)).unwrap().0, snapshot);
     assert_eq!(
         [checksum(&encode(&record)), checksum(&encode(&snapshot))],
-        [2_400_272_480, 3_380_891_518]
+        [3_475_050_270, 3_919_462_110]
     );
 }
 

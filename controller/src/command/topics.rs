@@ -256,7 +256,9 @@ impl TopicChange {
                     if new.min_in_sync(partition) != old.min_in_sync(partition) {
                         let mut partition = partition.clone();
                         // Without a leader, the eligible are all that says who has the records.
-                        partition.eligible.retain(|_| partition.leader.is_none());
+                        if partition.leader.is_some() {
+                            partition.forget_the_eligible();
+                        }
                         image.settle(id, partition, Epoch::Raise);
                     }
                 }

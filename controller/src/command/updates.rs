@@ -51,6 +51,8 @@ pub enum Update {
         /// Whether it has waited long enough for the members that are away.
         waited_enough: bool,
     },
+    /// It is a rebuild's new copy, in sync and without damage, so the old one is not needed.
+    Rebuilt,
 }
 
 impl UpdatePartitions {
@@ -67,7 +69,23 @@ impl UpdatePartitions {
                 update.apply(image, *id, partition, self.sender)
             })
         };
-        Ok(self.updates.iter().map(apply).collect())
+        let outcomes = self.updates.iter().map(apply).collect();
+        if self.updates.iter().any(|(_, _, update)| *update == Update::Rebuilt) {
+            image.drop_unused_dirs();
+        }
+        Ok(outcomes)
+    }
+}
+
+impl Partition {
+    pub(super) fn require_epoch(&self, seen: u32) -> Result<(), Rejection> {
+        let current = self.partition_epoch;
+        require!(
+            seen == current,
+            INVALID_UPDATE_VERSION,
+            "the partition is in epoch {current}, not {seen}"
+        );
+        Ok(())
     }
 }
 
@@ -88,12 +106,7 @@ impl Update {
                 Err(rejection!(NOT_LEADER_OR_FOLLOWER, "broker {node} does not lead the partition"))
             }
             Update::InSync { seen, lagging, caught_up } => {
-                let current = partition.partition_epoch;
-                require!(
-                    *seen == current,
-                    INVALID_UPDATE_VERSION,
-                    "the partition is in epoch {current}, not {seen}"
-                );
+                partition.require_epoch(*seen)?;
                 partition.partition_epoch = partition.partition_epoch.saturating_add(1);
                 partition.shrink_isr(|member| member != node && lagging.contains(&member));
                 for follower in caught_up.iter().filter(|it| it.broker(image).is_ok()) {
@@ -104,6 +117,7 @@ impl Update {
                 Ok(Epoch::Keep)
             }
             Update::Reopened => Ok(Epoch::Raise),
+            Update::Rebuilt => partition.finish_rebuild(node),
             Update::Doubt(number) => {
                 replica.last_doubt = Some((broker_epoch, *number));
                 match image.topic(id.topic).map(|topic| topic.durability) {

@@ -117,6 +117,11 @@ impl LogDir {
     pub fn is_offline(&self) -> bool {
         self.held_offline || matches!(self.state, DirState::Offline { .. })
     }
+
+    /// Whether it is out of service, and not by an operator's word.
+    pub(crate) fn is_dead(&self) -> bool {
+        self.is_offline() && !self.held_offline
+    }
 }
 
 /// A log directory's health.

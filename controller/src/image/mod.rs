@@ -7,6 +7,7 @@
 
 mod broker;
 mod partition;
+mod rebuild;
 mod security;
 mod topic;
 
@@ -23,6 +24,7 @@ use crate::error::rejection;
 
 pub use broker::*;
 pub use partition::*;
+pub use rebuild::*;
 pub use security::*;
 pub use topic::*;
 
@@ -120,9 +122,9 @@ impl Image {
     }
 
     /// Whether a replica is wiped, its broker fenced, or its directory out of service. One that
-    /// has yet to be created could go to any directory.
+    /// has yet to be created could go to any directory, unless a rebuild has chosen.
     pub fn is_offline(&self, replica: &Replica) -> bool {
-        let out_of_service = |broker: &Arc<Broker>| match replica.dir {
+        let out_of_service = |broker: &Arc<Broker>| match replica.home() {
             _ if broker.fenced => true,
             Some(dir) => broker.dir(dir).is_none_or(LogDir::is_offline),
             None => broker.has_only_offline_dirs(),

@@ -6,6 +6,8 @@
 use larch_protocol::{BrokerEpoch, DirId, LeaderEpoch, NodeId, Offset};
 use serde::{Deserialize, Serialize};
 
+use super::Rebuild;
+
 /// A partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -87,6 +89,8 @@ pub struct Replica {
     pub filling: bool,
     /// How its log ends, if it has said so in this leader epoch, which has no leader.
     pub report: Option<LogTip>,
+    /// It is made in place of a copy in a dead directory, which has not been given up yet.
+    pub rebuild: Option<Rebuild>,
 }
 
 impl Replica {
@@ -101,6 +105,7 @@ impl Replica {
             wiped: false,
             filling: false,
             report: None,
+            rebuild: None,
         }
     }
 

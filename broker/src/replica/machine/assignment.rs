@@ -1,7 +1,8 @@
 //! What the metadata says of one partition, as one of its replicas needs it.
 
 use larch_controller::{Image, LogTip, Sender};
-use larch_protocol::{DirId, LeaderEpoch, NodeId, PartitionId};
+use larch_protocol::{DirId, LeaderEpoch, NodeId};
+use larch_storage::log::Log;
 
 /// Where a follower fetches from. Each of a leader's directories has its own connection, so that
 /// a slow one holds up only its own partitions.
@@ -24,6 +25,10 @@ pub struct Assignment {
     /// The last doubt of this process that the controller has recorded.
     pub(super) recorded_doubt: Option<u64>,
     pub(super) report: Option<LogTip>,
+    /// Whether this replica is a rebuild's new copy.
+    is_rebuilt: bool,
+    /// Whether some broker keeps an old copy, which follows nothing and may yet serve again.
+    pub(super) has_former_copy: bool,
     /// This replica comes first.
     replicas: Vec<Peer>,
 }
@@ -50,12 +55,15 @@ impl Peer {
 }
 
 impl Assignment {
-    /// `None` unless the image records a replica of the partition in one of this broker's directories.
-    pub fn of(image: &Image, id: PartitionId, broker: Sender) -> Option<Assignment> {
-        let node = broker.node;
+    /// `None` unless this log, in this directory, is the copy that the image records for the broker,
+    /// or has been frozen to be moved there. A rebuild gives a broker two that are not alike.
+    pub fn of(image: &Image, broker: Sender, dir: DirId, log: &Log) -> Option<Assignment> {
+        let (node, id) = (broker.node, log.name().id);
         let topic = image.topic(id.topic)?;
         let partition = topic.partition(id.index)?;
-        let own = partition.replica(node).filter(|own| own.dir.is_some())?;
+        let own = partition
+            .replica(node)
+            .filter(|own| own.dir == Some(dir) || (own.moved_by.is_some() && log.is_frozen()))?;
         let peer = |replica: &larch_controller::Replica| {
             let epoch = image.broker(replica.node).map(|broker| broker.epoch).unwrap_or_default();
             Peer {
@@ -78,6 +86,8 @@ impl Assignment {
             wiped: own.wiped,
             recorded_doubt: own.last_doubt.filter(|it| it.0 == broker.epoch).map(|it| it.1),
             report: own.report,
+            is_rebuilt: own.rebuild.is_some(),
+            has_former_copy: partition.replicas.iter().any(|it| it.former().is_some()),
             replicas: [own].into_iter().chain(others).map(peer).collect(),
         })
     }
@@ -106,6 +116,16 @@ impl Assignment {
     pub(super) fn source(&self) -> Option<Source> {
         let leader = self.other(self.leader?)?;
         Some(Source { node: leader.broker.node, dir: leader.dir? })
+    }
+
+    /// Whether this is a new copy that has every committed record, so that the old one may go. A
+    /// range that the leader could not send is a hole in it, and the old copy may be the last to
+    /// have that.
+    pub(super) fn ends_a_rebuild(&self, log: &Log) -> bool {
+        self.is_rebuilt
+            && self.own().is_trusted()
+            && log.check_open().is_ok()
+            && log.damage().is_empty()
     }
 
     /// Whether the partition has no leader, and this member could end the wait for the others.

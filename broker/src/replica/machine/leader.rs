@@ -183,8 +183,11 @@ impl Leader {
                 since: now,
             });
         }
-        let compacted = self.followers.values().map(Progress::compacted_end);
-        step.log.note_compacted_everywhere(compacted.fold(step.log.compacted_end(), Offset::min));
+        if !of.has_former_copy {
+            let compacted = self.followers.values().map(Progress::compacted_end);
+            let everywhere = compacted.fold(step.log.compacted_end(), Offset::min);
+            step.log.note_compacted_everywhere(everywhere);
+        }
         let news = Some((own.start, committed, step.log.compacted_everywhere()));
         for (&node, follower) in &self.followers {
             let is_owed = |at: Position| (at.has_room && at.end < own.end) || follower.told != news;

@@ -11,6 +11,7 @@
 mod assignment;
 mod divergence;
 mod follower;
+mod former;
 mod job;
 mod leader;
 mod messages;
@@ -26,6 +27,7 @@ use larch_protocol::{LeaderEpoch, NodeId, Offset};
 use larch_storage::log::{Log, LogError};
 
 pub use assignment::{Assignment, Source};
+pub use former::vouch_for_former;
 pub use job::{Job, Ticket};
 pub use leader::Offer;
 pub use messages::{Answer, Position, Verdict};

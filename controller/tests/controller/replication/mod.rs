@@ -2,6 +2,8 @@
 
 mod leaders;
 mod reassignment;
+mod rebuild;
+mod rebuild_plans;
 
 use crate::*;
 

@@ -3,18 +3,18 @@
 use super::*;
 
 impl Scene {
-    fn reassign(&mut self, target: Option<&[i32]>) -> ErrorCode {
+    pub(super) fn reassign(&mut self, target: Option<&[i32]>) -> ErrorCode {
         let partitions = vec![(self.id, target.map(Vec::from))];
         code(&self.cluster.apply(Reassign { partitions }).unwrap()[0])
     }
 
     #[track_caller]
-    fn move_to(&mut self, target: &[i32]) {
+    pub(super) fn move_to(&mut self, target: &[i32]) {
         assert_eq!(self.reassign(Some(target)), ErrorCode::NONE);
     }
 
     /// Its brokers, and whether they are changing.
-    fn nodes(&self) -> (Vec<u32>, bool) {
+    pub(super) fn nodes(&self) -> (Vec<u32>, bool) {
         let partition = self.partition();
         (partition.nodes().map(|node| node.0).collect(), partition.reassignment.is_some())
     }

@@ -4,6 +4,7 @@ mod commits;
 mod dirs;
 mod power;
 mod reads;
+mod rebuild;
 
 use std::path::PathBuf;
 
