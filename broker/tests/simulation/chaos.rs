@@ -17,7 +17,7 @@ const SETTLE_WITHIN_MS: u64 = 30_000;
 /// Strikes a broker, or a partition that it has a replica of.
 type Fault = fn(&mut World, usize, usize);
 
-pub const FAULTS: [(&str, Fault); 20] = [
+pub const FAULTS: [(&str, Fault); 25] = [
     ("crash", |world, n, _| {
         world.kill(n);
         world.restart_later(n);
@@ -98,6 +98,25 @@ pub const FAULTS: [(&str, Fault); 20] = [
         let start = Offset(most.saturating_sub(world.random.u64(..4)));
         world.trim(n, p, start);
     }),
+    ("rot", |world, n, p| {
+        world.age(p);
+        world.rot_at_random(n, p);
+    }),
+    ("rot on every replica", |world, _, p| {
+        world.age(p);
+        for n in world.partition(p).clone().nodes().map(node_index) {
+            world.rot_at_random(n, p);
+        }
+    }),
+    ("scrub", |world, n, _| (0..2).for_each(|d| world.scrub(n, d))),
+    ("dead disk", World::kill_disk),
+    ("dead disk under a rotten leader", |world, n, p| {
+        world.age(p);
+        if let Some(leader) = world.partition(p).leader.map(node_index).filter(|&it| it != n) {
+            world.rot_at_random(leader, p);
+        }
+        world.kill_disk(n, p);
+    }),
 ];
 
 fn some_brokers(random: &mut Rng, of: usize, count: usize) -> Vec<usize> {
@@ -124,6 +143,8 @@ pub fn setup(seed: u64, traced: bool) -> Setup {
         brokers,
         voters: vec![0, 1, 2],
         topics: (0..partitions).map(topic).collect(),
+        journals: random.u8(..3) > 0,
+        rebuild_after_ms: random.choice([None, Some(0), Some(100), Some(400)]).unwrap(),
         traced,
     }
 }
@@ -150,6 +171,7 @@ impl World {
             fault(self, n, p);
             self.run_for(after_ms / 2);
             self.write_some(p);
+            self.consume(p);
             self.run_for(after_ms / 2);
         }
         self.recover();
@@ -175,6 +197,7 @@ impl World {
             assert!(self.schedule.now_ms < deadline_ms, "{why}");
             self.run_for(100);
         }
+        (0..self.topics.len()).for_each(|p| self.consume(p));
     }
 
     fn write_some(&mut self, p: usize) {
@@ -190,6 +213,33 @@ impl World {
                 None => {}
             }
         }
+    }
+
+    /// Gives a partition some records that its replicas have checkpointed.
+    fn age(&mut self, p: usize) {
+        self.write_some(p);
+        self.run_for(30);
+        for n in 0..self.nodes.len() {
+            let now_ms = self.schedule.wall_ms();
+            let Some((d, log)) = self.seat(n, p).map(|it| (it.d, it.log.clone())) else { continue };
+            if self.schedule.holds.iter().all(|(held, _)| *held != n) {
+                self.heard((n, d), log.checkpoint(now_ms));
+                self.judge_disks(n);
+            }
+        }
+    }
+
+    /// Takes a replica's directory offline for long enough to be rebuilt, at times with the other.
+    fn kill_disk(&mut self, n: usize, p: usize) {
+        let Some(d) = self.seat(n, p).map(|seat| seat.d) else { return };
+        let count = self.random.usize(1..=2);
+        for d in [d, 1 - d].into_iter().take(count) {
+            self.take_offline(n, d);
+            let span_ms = self.random.u64(..1500);
+            self.after(span_ms, Scope::World, "mend", move |world| world.revive_later(n, d));
+        }
+        let span_ms = self.random.u64(..600);
+        self.run_for(span_ms);
     }
 
     fn change_minimum(&mut self, p: usize) {
@@ -236,6 +286,7 @@ impl World {
                     1 => world.replace_disk(n, d),
                     2..=5 => world.rot(n, p),
                     6 => world.set_trap(n, d, 120),
+                    7 | 8 => world.rot_at_random(n, p),
                     _ => {}
                 }
             }

@@ -1,16 +1,18 @@
 //! The invariants. A failure's message begins with the one that was broken.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use larch_protocol::batch::Header;
 use larch_protocol::{LeaderEpoch, Offset};
 use larch_storage::log::Appended;
 
 use crate::clients::batch_id;
-use crate::stored::Stored;
+use crate::stored::{Stored, find_batch, good_batches};
 use crate::world::{World, node_id, node_index};
 
 const NO_LOSS: &str = "no acknowledged record is lost or moved";
+const NO_WRONG_BYTES: &str = "no reader gets wrong bytes";
 
 /// What has happened to a partition, as no single replica knows it.
 #[derive(Default)]
@@ -28,6 +30,8 @@ pub struct History {
     /// It does not sync its appends, and every copy that counts has lost its page cache. So its
     /// records are promised no longer, and all else still is.
     pub is_waived: bool,
+    /// The committed offsets that have ever rotted on some replica, or may be blamed for rot.
+    pub rotted: Vec<Range<Offset>>,
 }
 
 impl History {
@@ -35,7 +39,13 @@ impl History {
         self.committed.last().map_or(Offset(0), Header::end_offset)
     }
 
-    fn at(&self, base: Offset) -> Option<&Header> {
+    /// The committed batches that begin in a range.
+    pub fn within(&self, range: &Range<Offset>) -> &[Header] {
+        let place = |offset| self.committed.partition_point(|it| it.base_offset < offset);
+        &self.committed[place(range.start)..place(range.end)]
+    }
+
+    pub fn at(&self, base: Offset) -> Option<&Header> {
         let found = self.committed.binary_search_by_key(&base, |it| it.base_offset);
         found.ok().map(|at| &self.committed[at])
     }
@@ -85,7 +95,15 @@ impl World {
         }
         let is_open = seat.log.check_open().is_ok();
         if is_open {
-            seat.stored.catch_up(&node.dirs[seat.d].disk, p, &seat.log);
+            seat.stored.catch_up(&node.dirs[seat.d].disk, p, &seat.log, history);
+            for damage in seat.log.damage() {
+                let (Range { start, end }, rotted) = (damage.offsets, &history.rotted);
+                let is_rotten = |at| rotted.iter().any(|range| range.contains(&Offset(at)));
+                assert!(
+                    (start.0..end.0).all(is_rotten),
+                    "damage does not spread: n{n} p{p} {start}..{end}"
+                );
+            }
         }
         let is_vouched_for = is_open && vouched == Some(seat.d) && !seat.log.is_doubted();
         if is_vouched_for {
@@ -145,14 +163,65 @@ impl World {
         !history.is_waived && history.places.get(&id).is_some_and(|&base| base < history.trimmed)
     }
 
+    /// A reader has been given these bytes, from an offset on.
+    pub fn check_reading(&mut self, (n, p): (usize, usize), from: Offset, bytes: &[u8]) {
+        self.count("read by a consumer");
+        let (history, headers) = (&self.histories[p], Vec::from_iter(good_batches(bytes)));
+        let (mut length, mut next) = (0, from);
+        for header in headers {
+            let is_right = history.at(header.base_offset) == Some(&header)
+                && (header.base_offset..header.end_offset()).contains(&next);
+            assert!(
+                is_right || history.is_waived,
+                "{NO_WRONG_BYTES}: n{n} p{p} gives {header:?} for {next}"
+            );
+            (length, next) = (length + header.batch_bytes, header.end_offset());
+        }
+        assert!(length == bytes.len(), "{NO_WRONG_BYTES}: n{n} p{p} gives a bad batch for {next}");
+    }
+
+    /// Damage that is left on a replica, known or not. It has that one scrubbed.
+    fn unhealed(&mut self, p: usize) -> Option<String> {
+        if self.histories[p].rotted.is_empty() {
+            return None;
+        }
+        let (trimmed, mut why) = (self.histories[p].trimmed, None);
+        for n in self.partition(p).clone().nodes().map(node_index) {
+            let Some(seat) = self.seat(n, p).filter(|it| it.log.check_open().is_ok()) else {
+                continue;
+            };
+            let (d, damage, standing) = (seat.d, seat.log.damage(), seat.log.standing());
+            // No copy of trimmed records is promised, so a client's trim that was lost is repeated.
+            if seat.machine.leading().is_some() && standing.start < trimmed.min(standing.committed)
+            {
+                self.trim(n, p, trimmed.min(standing.committed));
+            }
+            let (history, disk) = (&self.histories[p], &self.nodes[n].dirs[d].disk);
+            let rotted = history.rotted.iter().flat_map(|range| history.within(range));
+            let bad = rotted
+                .filter(|it| (trimmed..standing.committed).contains(&it.base_offset))
+                .find(|it| find_batch(disk, p, it.base_offset).as_ref() != Some(*it))
+                .map(|it| it.base_offset);
+            if bad.is_some() || !damage.is_empty() {
+                self.scrub(n, d);
+                why =
+                    Some(format!("no damage is left: n{n} p{p} at {bad:?}, knowing of {damage:?}"));
+            }
+        }
+        why
+    }
+
     /// What keeps a partition from being whole again, if anything does.
     pub fn unsettled(&mut self, p: usize) -> Option<String> {
         let partition = self.partition(p).clone();
+        if let Some(why) = self.unhealed(p) {
+            return Some(why);
+        }
         if !self.clients.producers[p].unacknowledged.is_empty() {
             return Some(format!("every partition takes writes again: p{p} is {partition:?}"));
         }
         let is_changing = partition.reassignment.is_some()
-            || partition.replicas.iter().any(|it| it.moving.is_some());
+            || partition.replicas.iter().any(|it| it.moving.is_some() || it.rebuild.is_some());
         if partition.trusted().count() < partition.replicas.len() || is_changing {
             return Some(format!("the in-sync set fills: p{p} is {partition:?}"));
         }

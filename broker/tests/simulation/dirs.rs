@@ -1,6 +1,7 @@
 //! A broker's log directories, each on a disk of its own, and what becomes of one that fails.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub struct Run {
     /// Each log, with whether it has been served.
     pub open: BTreeMap<usize, (Arc<Log>, bool)>,
     pub is_recording: bool,
+    pub is_scrubbing: bool,
 }
 
 /// What happens in the middle of a disk operation.
@@ -128,24 +130,29 @@ impl World {
             Ok(value) => return Some(value),
             Err(error) => error.into(),
         };
-        self.note(format_args!("n{n} d{d}: {error}"));
-        let is_excused =
-            !matches!(error, LogError::Storage(_)) || self.nodes[n].dirs[d].has_sprung();
-        assert!(is_excused, "a sound disk stays online: n{n} d{d}: {error}");
+        self.excuse((n, d), &error, matches!(error, LogError::Storage(_)));
         None
+    }
+
+    pub fn excuse(&mut self, (n, d): (usize, usize), error: &dyn Error, is_the_disks: bool) {
+        self.note(format_args!("n{n} d{d}: {error}"));
+        let is_excused = !is_the_disks || self.nodes[n].dirs[d].has_sprung();
+        assert!(is_excused, "a sound disk stays online: n{n} d{d}: {error}");
     }
 
     /// Opens a directory of a running broker, unless it is open.
     pub fn open_dir(&mut self, n: usize, d: usize) {
         let Dir { disk, id, run: None, .. } = &self.nodes[n].dirs[d] else { return };
         let identity = Identity { cluster: CLUSTER, node: node_id(n), dir: *id };
-        let limits = CacheLimits { journal: JOURNAL, ..CacheLimits::default() };
+        let journal =
+            if self.journals { JOURNAL } else { JournalLimits { append_bytes: 0, ..JOURNAL } };
+        let limits = CacheLimits { journal, ..CacheLimits::default() };
         let opened = LogDir::open(Arc::new(disk.clone()), ROOT.as_ref(), identity, limits);
         let Some(opened) = self.heard((n, d), opened) else { return };
         let (number, dir) = (self.schedule.number(), &mut self.nodes[n].dirs[d]);
         opened.offer_marks(&Vec::from_iter(dir.reached.clone()));
-        dir.run =
-            Some(Run { number, dir: opened.into(), open: BTreeMap::new(), is_recording: false });
+        let (open, is_recording, is_scrubbing) = Default::default();
+        dir.run = Some(Run { number, dir: opened.into(), open, is_recording, is_scrubbing });
         self.follow_metadata(n);
     }
 

@@ -9,11 +9,10 @@
 use larch_controller::topic_config::Durability;
 use larch_controller::{Image, Partition, Update, UpdatePartitions};
 use larch_protocol::NodeId;
-use larch_storage::files::Slots;
-use larch_storage::log::Manifest;
 
 use crate::dirs::Dir;
 use crate::reconcile::placed;
+use crate::rot::manifest;
 use crate::stored::{folder, good_batches, segments};
 use crate::world::{World, node_id, node_index, partition_id, partition_index};
 
@@ -30,21 +29,24 @@ fn contenders(partition: &Partition) -> impl Iterator<Item = NodeId> {
 }
 
 impl World {
-    fn harm(&self, p: usize, node: NodeId) -> Option<Harm> {
+    pub fn harm(&self, p: usize, node: NodeId) -> Option<Harm> {
         self.harms.get(&(p, node_index(node))).copied()
     }
 
     fn has_another_good_copy(&self, n: usize, p: usize) -> bool {
         !self.histories[p].is_waived
+            && self.is_dispensable(n, p)
             && contenders(self.partition(p))
                 .any(|it| it != node_id(n) && self.harm(p, it).is_none())
     }
 
-    /// Whether a broker's replica is in this directory, or may soon be.
+    /// Whether a broker's replica is in this directory, may soon be, or keeps its old copy there.
     fn lies_in(&self, n: usize, d: usize, p: usize) -> bool {
         let id = self.nodes[n].dirs[d].id;
-        placed(&self.image(), n, p)
-            .is_some_and(|it| it.dir == Some(id) || it.moving.is_some_and(|it| it.target == id))
+        placed(&self.image(), n, p).is_some_and(|it| {
+            [it.dir, it.moving.map(|it| it.target), it.former().map(|it| it.dir)]
+                .contains(&Some(id))
+        })
     }
 
     /// Removes a replica's folder from a broker that is down.
@@ -76,10 +78,7 @@ impl World {
                 continue;
             }
             let Dir { disk, marked, .. } = &self.nodes[n].dirs[d];
-            let Ok((_, Some(manifest))) = Slots::<Manifest>::load(disk, &folder(p), Manifest::NAME)
-            else {
-                continue;
-            };
+            let Some(manifest) = manifest(disk, p) else { continue };
             let mark = manifest.open.end.max(marked.get(&p).copied().unwrap_or_default());
             let rotted = segments(disk, p).into_iter().find_map(|(_, path)| {
                 let (mut bytes, mut end) = (disk.contents(&path)?, 0);
@@ -94,7 +93,7 @@ impl World {
                 self.count(if offset < self.histories[p].end() {
                     "rot in committed records"
                 } else {
-                    "rot"
+                    "rot in a tail"
                 });
                 self.harms.insert((p, n), Harm::Destroyed);
             }
@@ -120,12 +119,16 @@ impl World {
         }
     }
 
-    /// Whether a change would leave only copies that are destroyed, and not yet known to be.
+    /// Whether a change would leave only copies that are destroyed, and not yet known to be, or
+    /// none of a range that has rotted.
     pub fn drops_the_last_good_copy(&self, before: &Image, after: &Image) -> bool {
         let is_left = |image: &Image, p| {
             let mut all = contenders(image.partition(partition_id(p)).unwrap());
             all.any(|it| self.harm(p, it) != Some(Harm::Destroyed))
         };
+        if (0..self.topics.len()).any(|p| self.drops_a_needed_range(before, after, p)) {
+            return true;
+        }
         self.harms.iter().any(|(&(p, n), &harm)| {
             let is_unknown = before.partition(partition_id(p)).unwrap().is_member(node_id(n))
                 && placed(before, n, p).is_some_and(|it| !it.doubted);

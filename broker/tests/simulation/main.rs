@@ -1,18 +1,22 @@
 //! Replication under faults, on a simulated network, clock and disk.
 //!
-//! The replica state machine, the controller's commands and the logs are the real ones. What a
-//! broker does around them is mirrored here in one thread, so a seed gives the same run every time.
+//! The replica state machine, the controller's commands and plans, and the logs with their repair
+//! are the real ones. What a broker does around them is mirrored here in one thread, so a seed
+//! gives the same run every time.
 
 mod chaos;
 mod check;
 mod clients;
 mod dirs;
 mod harm;
+mod heal;
 mod mover;
 mod process;
 mod quorum;
+mod rebuild;
 mod reconcile;
 mod replication;
+mod rot;
 mod scenarios;
 mod schedule;
 mod script;

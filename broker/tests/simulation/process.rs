@@ -36,6 +36,11 @@ pub struct Process {
     pub movers: BTreeSet<usize>,
     /// The directories chosen for new replicas.
     pub homes: BTreeMap<usize, usize>,
+    /// Since when it has seen each directory out of service.
+    pub outages: BTreeMap<DirId, u64>,
+    pub is_rebuilding: bool,
+    /// The partitions that are being repaired, each with its directory's run.
+    pub repairs: BTreeSet<(Scope, usize)>,
     updates: BTreeMap<usize, (LeaderEpoch, Update)>,
     is_updating: bool,
     is_publishing: bool,
@@ -137,6 +142,7 @@ impl World {
         self.once(delay_ms, scope, ("assign", 0), move |world| {
             (0..world.topics.len()).for_each(|p| world.refresh(n, p));
             world.start_movers(n);
+            world.watch_dead_dirs(n);
             world.publish(n);
         });
         (0..2).for_each(|d| self.reconcile_soon(n, d));

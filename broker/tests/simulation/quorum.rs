@@ -108,6 +108,23 @@ impl World {
             || old.replicas.iter().filter(|it| old.is_member(it.node) && it.report.is_none());
         let image = self.image();
         let ended = old.reassignment.as_ref().filter(|_| new.reassignment.is_none());
+        let rebuilds = |of: &Partition| {
+            Vec::from_iter(of.replicas.iter().filter_map(|it| Some((it.node, it.rebuild?.into))))
+        };
+        let gone = old.replicas.iter().filter(|it| {
+            it.rebuild.is_some_and(|was| !rebuilds(&new).contains(&(it.node, was.into)))
+        });
+        for was in gone {
+            let is_kept = new.replica(was.node).is_some_and(|it| it.dir == was.dir && !it.filling);
+            let is_back =
+                new.replica(was.node).is_some_and(|it| it.dir == was.former().map(|it| it.dir));
+            self.count(match (is_kept, was.former().is_some()) {
+                (true, true) => "rebuild in another directory",
+                (true, false) => "rebuild on another broker",
+                (false, true) if is_back => "return to a former copy",
+                (false, _) => "rebuild redirected or called off",
+            });
+        }
         let changes = [
             ("election from the in-sync set", elected.is_some_and(|it| old.isr.contains(&it))),
             (
@@ -189,7 +206,7 @@ impl World {
         self.quorum.leader.is_some_and(|leader| self.talk(leader, n))
     }
 
-    fn talk(&self, a: usize, b: usize) -> bool {
+    pub fn talk(&self, a: usize, b: usize) -> bool {
         let runs =
             |n: usize| self.nodes[n].process.is_some() && !self.schedule.has(n, Hold::Process);
         runs(a) && runs(b) && self.carries(a, b) && self.carries(b, a)

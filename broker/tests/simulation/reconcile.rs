@@ -1,5 +1,7 @@
 //! Makes a directory hold and serve what its broker's metadata says, by the broker's own rules.
 
+use std::sync::Arc;
+
 use larch_controller::{Image, MoveId, RecordReplicaDirs, Replica, Update};
 use larch_protocol::Offset;
 use larch_storage::log::ReplicaName;
@@ -40,6 +42,10 @@ impl World {
                 Some(replica) if replica.dir == Some(here) => self.open(n, d, p, &image),
                 _ => true,
             };
+            let is_former = replica.and_then(|it| it.former()).is_some_and(|it| it.dir == here);
+            if is_former && !arriving.contains(&p) && self.run(n, d).dir.holds(partition_id(p)) {
+                finished &= self.open(n, d, p, &image);
+            }
         }
         finished
     }
@@ -51,7 +57,9 @@ impl World {
             let live = self.seat(n, p).filter(|it| it.log.check_open().is_ok()).map(|it| it.d);
             let live = live.map(|d| self.nodes[n].dirs[d].id);
             let named = placed(image, n, p).map(|replica| replica.dir);
+            let former = placed(image, n, p).and_then(|replica| replica.former());
             match named {
+                _ if former.is_some_and(|it| it.dir == dir.identity().dir) => continue,
                 Some(Some(named)) if named == dir.identity().dir => continue,
                 Some(None) if self.is_new(n, d, p) => continue,
                 Some(Some(named)) if live != Some(named) => {
@@ -77,7 +85,7 @@ impl World {
         for (arrival, is_busy) in dir.arrivals() {
             let (p, id) = (partition_index(arrival.id), MoveId(arrival.move_id));
             let replica = placed(image, n, p);
-            if replica.is_some_and(|it| it.moved_by == Some(id)) {
+            if replica.and_then(|it| it.last_move()) == Some(id) {
                 self.run(n, d).open.remove(&p);
                 if is_busy || self.heard((n, d), dir.promote(arrival)).is_none() {
                     waiting.push(p);
@@ -92,6 +100,12 @@ impl World {
     fn open(&mut self, n: usize, d: usize, p: usize, image: &Image) -> bool {
         let (id, dir) = (partition_id(p), self.run(n, d).dir.clone());
         let is_leaving = self.seat(n, p).is_some_and(|it| it.parked.is_some() && it.d == d);
+        let seated = self.seat(n, p).map(|seat| seat.log.clone());
+        if let Some((log, true)) = self.run(n, d).open.get(&p)
+            && seated.is_none_or(|seated| !Arc::ptr_eq(&seated, log))
+        {
+            log.close();
+        }
         match self.run(n, d).open.get(&p) {
             Some((log, _)) if log.check_open().is_ok() => {}
             _ if is_leaving => return false,
@@ -114,7 +128,8 @@ impl World {
             }
         }
         let (log, is_served) = self.run(n, d).open.get_mut(&p).unwrap();
-        if !std::mem::replace(is_served, true) {
+        let is_named = placed(image, n, p).is_some_and(|it| it.dir == Some(dir.identity().dir));
+        if is_named && !std::mem::replace(is_served, true) {
             let log = log.clone();
             self.serve((n, d), p, log);
         }
@@ -124,8 +139,11 @@ impl World {
     fn create(&mut self, n: usize, d: usize, p: usize, image: &Image) -> bool {
         let (id, sender) = (partition_id(p), self.sender(n).unwrap());
         let (broker, dirs) = (image.broker(sender.node).unwrap(), &self.nodes[n].dirs);
+        let chosen = placed(image, n, p).and_then(|it| it.home());
         let serves = |&d: &usize| {
-            dirs[d].run.is_some() && broker.dir(dirs[d].id).is_some_and(|it| !it.is_offline())
+            chosen.is_none_or(|it| it == dirs[d].id)
+                && dirs[d].run.is_some()
+                && broker.dir(dirs[d].id).is_some_and(|it| !it.is_offline())
         };
         let candidates: Vec<_> = (0..2).filter(serves).collect();
         let holder = (0..2).find(|&d| dirs[d].run.as_ref().is_some_and(|run| run.dir.holds(id)));

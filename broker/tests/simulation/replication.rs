@@ -2,13 +2,14 @@
 //! region are a step each.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use larch_broker::machine::{Answer, Input, Offer, Position, Source};
+use larch_broker::machine::{Answer, Input, Offer, Position, Source, Verdict};
 use larch_controller::Sender;
 use larch_protocol::{DirId, NodeId, Offset};
-use larch_storage::log::{Log, Patience, ReadLimits};
+use larch_storage::log::{Log, ReadLimits};
 
 use crate::schedule::Scope;
 use crate::world::{SESSION_MS, World, node_index};
@@ -240,21 +241,35 @@ impl World {
         let (n, scope) = (self.connections[c].ends().1, self.connections[c].receivers[UP]);
         let bytes_max = if self.roughness > 0 && self.one_in(4) { 1 } else { usize::MAX };
         let limits = ReadLimits { end: log.positions().end, bytes_max, at_least_one: true };
-        let region = log.read(from, limits, Patience::Wait).ok().and_then(|slice| slice.region);
+        let region = self.read_verified(&log, from, limits).ok().flatten();
         let opened = region.and_then(|region| Some((region.open().ok()?, region)));
+        let unmended = self.seat(n, p).map(|seat| seat.unmended.clone()).unwrap_or_default();
+        let hole = log.hole_at(from).filter(|_| unmended.iter().any(|it| it.contains(&from)));
+        let rots = self.histories[p].rotted.len();
         match opened {
             _ if !self.seat(n, p).is_some_and(|seat| seat.machine.stands_by(&answer)) => {}
-            None => self.reply(c, p, Answer { rest_ms: 100, ..answer }, Bytes::new()),
+            None => {
+                let answer = match hole {
+                    Some((Range { start, end }, epoch)) => {
+                        Answer { verdict: Verdict::Hole { start, end, epoch }, ..answer }
+                    }
+                    None => Answer { rest_ms: 100, ..answer },
+                };
+                self.reply(c, p, answer, Bytes::new());
+            }
             // As with `sendfile`, what leaves is what the file holds by then.
-            Some((file, region)) => {
+            Some((file, mut region)) => {
                 return self.soon(scope, "send", move |world| {
                     let mut records = vec![0; region.len()];
                     if region.is_stale() {
                         world.count("stale region");
                     }
+                    // Rot shows only in pages that have left the cache, which are checked again.
+                    let is_good = world.histories[p].rotted.len() == rots
+                        || region.verify(world.schedule.wall_ms()).is_ok();
                     match region.read(&*file, &mut records) {
-                        Ok(()) => world.reply(c, p, answer, records.into()),
-                        Err(_) => world.break_connection(c, DOWN, 1),
+                        Ok(()) if is_good => world.reply(c, p, answer, records.into()),
+                        _ => world.break_connection(c, DOWN, 1),
                     }
                     world.next_turn(c);
                 });

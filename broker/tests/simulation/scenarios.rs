@@ -24,7 +24,7 @@ fn a_returning_leader_drops_records_that_never_committed() {
 fn a_replica_that_missed_a_record_waits_for_one_that_has_it_whatever_a_power_cut_took() {
     scenario(
         "
-        start a b c min=2
+        start a b c min=2 no-journal
         pause c
         wait 500ms
         produce a x  => offset 0
@@ -341,7 +341,7 @@ fn a_replica_that_moves_during_a_truncation_leads_again_and_after_a_restart() {
 fn a_replica_whose_tail_rotted_never_gives_its_next_batches_the_old_epoch() {
     scenario(
         "
-        start a b c min=2
+        start a b c min=2 no-journal
         cut a to c
         produce a x  => pending
         save-epochs b
@@ -356,6 +356,50 @@ fn a_replica_whose_tail_rotted_never_gives_its_next_batches_the_old_epoch() {
         restart b
         log b        => y
         count truncation => 0
+    ",
+    );
+}
+
+#[test]
+fn a_rebuild_keeps_the_old_copy_until_that_has_given_what_the_leader_lost() {
+    scenario(
+        "
+        start a b min=2 rebuilds
+        produce a x  => offset 0
+        produce a y  => offset 1
+        checkpoint a
+        offline b
+        rot a 0
+        wait 2s
+        in-sync      => a b
+        damaged      => a b
+        rebuilding   => b
+        produce a z  => offset 2
+        online b
+        wait 2s
+        damaged      => none
+        rebuilding   => none
+    ",
+    );
+}
+
+#[test]
+fn a_half_made_copy_never_leads_with_the_right_of_the_old_one() {
+    scenario(
+        "
+        start a b min=2 rebuilds
+        produce a x  => offset 0
+        hold b copy
+        offline b
+        wait 500ms
+        rebuilding   => b
+        crash a
+        wait 15s
+        leader       => none
+        online b
+        resume b
+        leader       => b
+        log b        => x
     ",
     );
 }

@@ -23,7 +23,8 @@ struct Play {
     words: BTreeMap<i64, String>,
 }
 
-/// The first line is `start`, with the replicas, and perhaps `min=2` and `page-cache`.
+/// The first line is `start`, with the replicas, and perhaps `min=2`, `page-cache`,
+/// `no-journal` and `rebuilds`.
 pub fn scenario(script: &str) {
     let mut lines = script.lines().map(str::trim).filter(|line| !line.is_empty());
     let mut play = Play::start(lines.next().unwrap());
@@ -53,15 +54,19 @@ impl Play {
     fn start(line: &str) -> Play {
         let (brokers, durability) = (Vec::new(), Durability::Fsync);
         let mut topic = Topic { brokers, min_in_sync: 1, durability, segment_bytes: 1 << 20 };
+        let (mut journals, mut rebuild_after_ms) = (true, None);
         for word in line.strip_prefix("start ").unwrap().split(' ') {
             match word.strip_prefix("min=") {
                 Some(minimum) => topic.min_in_sync = minimum.parse().unwrap(),
                 None if word == "page-cache" => topic.durability = Durability::PageCache,
+                None if word == "no-journal" => journals = false,
+                None if word == "rebuilds" => rebuild_after_ms = Some(100),
                 None => topic.brokers.push(broker(word)),
             }
         }
+        let (voters, topics) = (vec![3], vec![topic]);
         let setup =
-            Setup { seed: 0, brokers: 4, voters: vec![3], topics: vec![topic], traced: true };
+            Setup { seed: 0, brokers: 4, voters, topics, journals, rebuild_after_ms, traced: true };
         let mut world = World::new(setup);
         world.boot();
         world.run_for(SETTLE_MS);
@@ -116,6 +121,12 @@ impl Play {
                 let d = world.seat(broker(n), 0).unwrap().d;
                 world.take_offline(broker(n), d);
             }
+            ["online", n] => (0..2).for_each(|d| world.open_dir(broker(n), d)),
+            ["checkpoint", n] => {
+                let now_ms = world.schedule.wall_ms();
+                world.seat(broker(n), 0).unwrap().log.checkpoint(now_ms).unwrap();
+            }
+            ["rot", n, offset] => world.rot_batch(broker(n), 0, Offset(offset.parse().unwrap())),
             ["wipe", n] => world.lose_folder(broker(n), 0),
             ["rot", n] => world.rot(broker(n), 0),
             ["tear", n] => {
@@ -143,6 +154,17 @@ impl Play {
             ["eligible"] => names(partition.eligible),
             ["doubted"] => {
                 names(partition.replicas.iter().filter(|it| it.doubted).map(|it| it.node))
+            }
+            ["rebuilding"] => {
+                names(partition.replicas.iter().filter(|it| it.rebuild.is_some()).map(|it| it.node))
+            }
+            ["damaged"] => {
+                let mut log = |node| Some(self.world.seat(node_index(node), 0)?.log.clone());
+                names(
+                    partition
+                        .nodes()
+                        .filter(|&it| log(it).is_some_and(|it| !it.damage().is_empty())),
+                )
             }
             ["outcome", ref words @ ..] => {
                 words.iter().map(|word| self.outcome(word)).collect::<Vec<_>>().join(", ")

@@ -1,17 +1,18 @@
 //! Runs a replica's state machine: hands it what happens, and makes a step of each effect.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use larch_broker::machine::{Assignment, Effect, Input, Job, Machine, Ticket};
-use larch_protocol::LeaderEpoch;
+use larch_protocol::{DirId, LeaderEpoch, Offset};
 use larch_storage::log::Log;
 
 use crate::clients::{Request, Waiter};
 use crate::reconcile::placed;
 use crate::schedule::{Hold, Scope};
 use crate::stored::Stored;
-use crate::world::{TIMING, World, partition_id};
+use crate::world::{TIMING, World};
 
 const TICK_MS: u64 = 20;
 
@@ -19,6 +20,7 @@ pub struct Seat {
     pub machine: Machine,
     pub log: Arc<Log>,
     pub d: usize,
+    pub dir: DirId,
     /// The run of the directory in which the log was opened.
     pub scope: Scope,
     /// Names the log, and the whole copies that moves make of it.
@@ -29,6 +31,8 @@ pub struct Seat {
     /// `Some` while a move holds appends back.
     pub parked: Option<Vec<Request>>,
     pub waiters: Vec<Waiter>,
+    /// The damage for which the last repair found no copy.
+    pub unmended: Vec<Range<Offset>>,
     log_changed: Arc<AtomicBool>,
     is_unchecked: bool,
     is_woken: bool,
@@ -48,10 +52,12 @@ impl World {
         let flag = log_changed.clone();
         log.observe(move || flag.store(true, SeqCst));
         let led = self.seat(n, p).and_then(|seat| seat.led);
+        let dir = self.nodes[n].dirs[d].id;
+        let has_moved = placed(&self.image_at(n), n, p).is_some_and(|it| it.moved_by.is_some());
         let (machine, waiters, source) = match self.process(n).seats[p].take() {
             Some(Seat {
                 machine, waiters, parked: Some(parked), log, lineage, d: from, ..
-            }) if from != d => (machine, waiters, Some((log, lineage, parked))),
+            }) if from != d && has_moved => (machine, waiters, Some((log, lineage, parked))),
             Some(Seat { machine, waiters, .. }) => (machine, waiters, None),
             None => (Machine::new(TIMING, number << 32, now), Vec::new(), None),
         };
@@ -59,12 +65,14 @@ impl World {
             machine,
             log: log.clone(),
             d,
+            dir,
             scope,
             lineage: source.as_ref().map_or(number, |(_, lineage, _)| *lineage),
             stored: Stored::default(),
             led,
             parked: None,
             waiters,
+            unmended: Vec::new(),
             log_changed,
             is_unchecked: true,
             is_woken: true,
@@ -99,7 +107,9 @@ impl World {
     }
 
     fn assignment(&self, n: usize, p: usize) -> Option<Assignment> {
-        Assignment::of(&self.image_at(n), partition_id(p), self.sender(n)?)
+        let node = &self.nodes[n];
+        let seat = node.process.as_ref()?.seats[p].as_ref()?;
+        Assignment::of(&self.image_at(n), self.sender(n)?, seat.dir, &seat.log)
     }
 
     pub fn handle(&mut self, n: usize, p: usize, input: Input) {
@@ -144,6 +154,7 @@ impl World {
             Job::Lead(_) => ("lead", true),
             Job::Follow => ("follow", true),
             Job::Append { .. } => ("copy", true),
+            Job::Skip { .. } => ("hole recorded", false),
             Job::Truncate(_) => ("truncation", false),
             Job::Restart(_) => ("restart at the leader's start", false),
             Job::Trim(_) => ("trim by a follower", false),
@@ -178,6 +189,7 @@ impl World {
                 self.reconcile_soon(n, d);
             }
         }
+        self.heal_soon(n, p);
         let seat = self.seat(n, p).unwrap();
         if !std::mem::take(&mut seat.is_unchecked) {
             return;

@@ -7,6 +7,7 @@ use larch_protocol::batch::{self, Header};
 use larch_storage::disk::sim::SimDisk;
 use larch_storage::log::{Generation, Log, ReplicaName};
 
+use crate::check::History;
 use crate::dirs::ROOT;
 use crate::world::{partition_id, topic_name};
 
@@ -42,15 +43,27 @@ pub fn good_batches(bytes: &[u8]) -> impl Iterator<Item = Header> {
         .map_while(|it| it.ok().filter(|it| it.verify_crc().is_ok()).map(|it| it.header))
 }
 
+/// The good batch that begins at an offset, wherever in its segment that lies.
+pub fn find_batch(disk: &SimDisk, p: usize, at: Offset) -> Option<Header> {
+    let (_, path) = segments(disk, p).into_iter().rfind(|(base, _)| *base <= at)?;
+    let (bytes, base) = (disk.contents(path)?, at.0.to_be_bytes());
+    let places = bytes.windows(base.len()).enumerate().filter(|(_, window)| *window == base);
+    places.filter_map(|(place, _)| good_batches(&bytes[place..]).next()).next()
+}
+
 impl Stored {
-    /// Reads what is new in an open log.
-    pub fn catch_up(&mut self, disk: &SimDisk, p: usize, log: &Log) {
+    /// Reads what is new in an open log. Where some replica has rotted, a log that has the
+    /// committed batch's epoch there, or damage, is taken to hold that batch: readers check it.
+    pub fn catch_up(&mut self, disk: &SimDisk, p: usize, log: &Log, history: &History) {
         let (positions, generation) = (log.positions(), Some(log.durable_mark().generation));
         if generation != self.generation || positions.start > self.end {
             let bases = segments(disk, p).into_iter().map(|(base, _)| base);
             let segment =
                 bases.filter(|&base| base <= positions.start).max().unwrap_or(positions.start);
             *self = Stored { generation, segment, end: segment, ..Stored::default() };
+        }
+        if !history.rotted.is_empty() {
+            return self.catch_up_among_rot(disk, p, log, history);
         }
         while self.end < positions.end {
             let path = folder(p).join(format!("{:020}.log", self.segment.0));
@@ -70,6 +83,25 @@ impl Stored {
                 );
                 (self.segment, self.position) = (self.end, 0);
             }
+        }
+    }
+
+    /// Repairs move batches within their files, so each is searched for.
+    fn catch_up_among_rot(&mut self, disk: &SimDisk, p: usize, log: &Log, history: &History) {
+        let positions = log.positions();
+        while self.end < positions.end {
+            let at = self.end;
+            let excused = history.at(at).copied().filter(|committed| {
+                history.rotted.iter().any(|range| range.contains(&at))
+                    && (at < positions.start
+                        || log.epoch_at(at) == committed.leader_epoch
+                        || log.damage().iter().any(|it| it.offsets.contains(&at)))
+            });
+            let header = excused.or_else(|| find_batch(disk, p, at));
+            let header =
+                header.unwrap_or_else(|| panic!("a log is whole: {log:?} lacks offset {at}"));
+            self.end = header.end_offset();
+            self.batches.push(header);
         }
     }
 

@@ -35,6 +35,10 @@ pub struct Setup {
     pub brokers: usize,
     pub voters: Vec<usize>,
     pub topics: Vec<Topic>,
+    /// Whether small appends are synced in the journal. Its replay undoes rot in a log's tail.
+    pub journals: bool,
+    /// `None` is never.
+    pub rebuild_after_ms: Option<u64>,
     pub traced: bool,
 }
 
@@ -51,6 +55,8 @@ pub struct World {
     pub random: Rng,
     pub schedule: Schedule,
     pub topics: Vec<Topic>,
+    pub journals: bool,
+    pub rebuild_after_ms: Option<u64>,
     pub nodes: Vec<Node>,
     pub quorum: Quorum,
     /// Each carries nothing from its first broker to its second.
@@ -91,7 +97,9 @@ pub fn wire_ids(brokers: &[usize]) -> Vec<i32> {
 }
 
 impl World {
-    pub fn new(Setup { seed, brokers, voters, topics, traced }: Setup) -> World {
+    pub fn new(
+        Setup { seed, brokers, voters, topics, journals, rebuild_after_ms, traced }: Setup,
+    ) -> World {
         let mut random = Rng::with_seed(seed);
         World {
             schedule: Schedule::new(),
@@ -107,6 +115,8 @@ impl World {
             trace: traced.then(Vec::new),
             random,
             topics,
+            journals,
+            rebuild_after_ms,
         }
     }
 
