@@ -188,7 +188,8 @@ impl<'a> Attempt<'a> {
             }
             // No replica has what lies before the earliest patch.
             let lacking = |(wanted, patch): &Found| {
-                wanted.start..patch.as_ref().map_or(wanted.end, |it| it.offsets().start)
+                let end = patch.as_ref().map_or(wanted.end, |it| it.offsets().start);
+                wanted.start..end.min(self.given_up.end)
             };
             let lost = found.as_ref().map(lacking).filter(|it| self.given_up.contains(&it.start));
             given_up.extend(lost.clone().filter(|it| !it.is_empty()));

@@ -353,6 +353,8 @@ impl LogDir {
         if self.lock.lock().is_none() {
             log.close();
         }
+        // It may have stirred while the directory did not hold it yet.
+        log.calm();
         log.stir();
         if !log.damage().is_empty() {
             self.caches.alarm.raise();

@@ -98,7 +98,12 @@ impl Log {
         let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
         let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
         let is_due = end.position > 0 && (too_large || age_ms >= config.segment_ms);
-        if is_due || self.location.must_roll.load(SeqCst) { self.roll() } else { Ok(segment) }
+        let must_roll = self.location.must_roll.load(SeqCst);
+        if must_roll && end.offset == segment.base {
+            self.location.must_roll.store(false, SeqCst);
+            return Ok(segment);
+        }
+        if is_due || must_roll { self.roll() } else { Ok(segment) }
     }
 
     /// Writes the batches that `headers` describe at the end of the last segment, and shows them

@@ -190,7 +190,7 @@ pub(crate) fn load(
 }
 
 /// Adds a range, joining those that it overlaps or continues. Returns whether it adds anything.
-fn merge(known: &mut Vec<Damage>, mut new: Damage) -> bool {
+pub(super) fn merge(known: &mut Vec<Damage>, mut new: Damage) -> bool {
     let reach = |end, old: &Damage| if old.offsets.contains(&end) { old.offsets.end } else { end };
     if known.iter().fold(new.offsets.start, reach) >= new.offsets.end {
         return false;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use larch_protocol::Offset;
 
 use super::checkpoint::Picture;
-use super::index::{self, Index, IndexFile, Span};
+use super::index::{self, Index, IndexFile};
 use super::lookup::{Patience, ReadError, read_bytes, with_index};
 use super::manifest::{Cause, Extent, Manifest};
 use super::segment::Segment;
@@ -186,13 +186,12 @@ impl Begun {
     fn next_bytes(&mut self) -> Result<Option<Step>, ReadError> {
         let (segment, copied, short) = (&self.segment, self.copied_bytes, self.short);
         let spans = with_index(segment, Patience::Wait, |index, extent| {
-            let readable = |span: &Span| {
-                let mut lost =
-                    extent.damage.iter().filter(|it| short || it.cause != Cause::Checksum);
-                !lost.any(|it| it.offsets.start <= span.base && span.end() <= it.offsets.end)
-            };
+            // Rotten bytes are copied as they are, as long as they can be read.
+            let mut lost = extent.damage.clone();
+            lost.retain(|it| short || it.cause != Cause::Checksum);
             let rest = &index.spans[index.spans.partition_point(|it| it.bytes().end <= copied)..];
-            index::run(rest.iter().copied().filter(readable), PIECE_BYTES)
+            let readable = rest.iter().flat_map(|span| span.sound_parts(&lost));
+            index::run(readable.skip_while(|it| it.bytes().end <= copied), PIECE_BYTES)
         })?;
         let Some((first, last)) = spans.first().zip(spans.last()) else { return Ok(None) };
         let position = first.bytes().start;

@@ -20,6 +20,8 @@ const UNSYNCED_BYTES_MAX: u64 = 64 << 20;
 
 pub(super) struct Draft {
     pub path: PathBuf,
+    /// Whether the file that it replaces is to be set aside, for bytes that could not be read.
+    pub spares_source: bool,
     file: Box<dyn File>,
     contents: Contents,
     /// The end of `contents`, still to be written.
@@ -41,7 +43,8 @@ impl Draft {
         contents.extent.rewrites = first.rewrites.wrapping_add(1);
         let path = location.segment_file(first.base, &extension(&contents.extent));
         let file = location.disk.open(&path, Open::CreateNew).map_err(Op::Create.on(&path))?;
-        Ok(Draft { path, file, contents, unwritten: Vec::new(), synced_bytes: 0, gap: None })
+        let (spares_source, unwritten, synced_bytes, gap) = Default::default();
+        Ok(Draft { path, spares_source, file, contents, unwritten, synced_bytes, gap })
     }
 
     pub fn push(&mut self, header: &Header, bytes: &[u8]) {

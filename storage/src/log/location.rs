@@ -36,7 +36,8 @@ pub(crate) struct Location {
     pub(crate) failed_sync: OnceLock<IoError>,
     /// Segments that cannot even be opened, on a disk that otherwise works.
     pub(crate) out_of_reach: Mutex<Vec<PathBuf>>,
-    /// Set if recovery found no room for a new segment, which the next append must then make.
+    /// Set if the next append must make a new segment: recovery found no room for one, or a file has
+    /// been found missing or short.
     pub(crate) must_roll: AtomicBool,
 }
 

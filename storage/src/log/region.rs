@@ -6,9 +6,14 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
 
 use super::ReadError;
+use super::index::Span;
 use super::manifest::{Cause, Damage};
+use super::scan::{Cursor, Ground, Scanner};
 use super::segment::Segment;
 use crate::disk::{File, Open};
 use crate::files::read_exact_at;
@@ -59,13 +64,13 @@ pub enum RegionError {
 pub struct Region {
     pub(super) segment: Arc<Segment>,
     pub(super) bytes: Range<u64>,
-    /// When all of it was read and found good.
-    pub(super) verified_ms: Option<i64>,
+    /// If its lookup verified it: up to which position it was last found good, and when.
+    pub(super) verified: Option<Arc<Mutex<(u64, i64)>>>,
 }
 
 impl Region {
     pub(super) fn new(segment: &Arc<Segment>, bytes: Range<u64>) -> Region {
-        Region { segment: segment.clone(), bytes, verified_ms: None }
+        Region { segment: segment.clone(), bytes, verified: None }
     }
 
     /// Its first byte's place in the file.
@@ -185,17 +190,36 @@ impl Region {
         if self.is_stale() {
             return RegionError::Stale;
         }
+        // If it takes the appends, they would go into a file that has no name, or past a gap.
+        self.segment.location.must_roll.store(true, SeqCst);
         let lost = self.segment.with_index(|index, extent| {
             let first = index.spans.iter().find(|span| span.bytes().end > size)?;
-            let (offsets, bytes) = (first.base..extent.end, first.bytes().start..extent.bytes);
-            Some(Damage { offsets, bytes, cause: Cause::Missing })
+            Some((*first, extent.end, extent.bytes))
         });
         match lost {
-            Ok(lost) => lost.into_iter().for_each(|damage| self.segment.add_damage(damage)),
+            Ok(None) => {}
+            Ok(Some((span, end, length))) => {
+                let from = self.end_of_whole_batches(&span, size);
+                let (offsets, bytes) = (from.offset..end, from.position..length);
+                self.segment.add_damage(Damage { offsets, bytes, cause: Cause::Missing });
+            }
             Err(crate::StorageError::Io(error)) => return self.failed(error),
             Err(error) => tracing::error!("{error}"),
         }
         RegionError::Missing
+    }
+
+    /// How much is left of the span in which the file now ends.
+    fn end_of_whole_batches(&self, span: &Span, size: u64) -> Cursor {
+        let from = Cursor { position: span.bytes().start, offset: span.base };
+        let scan = || {
+            let file = self.segment.open().ok().filter(|_| !span.is_one_large_batch())?;
+            let mut bytes = vec![0; size.checked_sub(from.position)? as usize];
+            read_exact_at(&*file, &self.path(), &mut bytes, from.position).ok()?;
+            let mut scanner = Scanner::over(&bytes, from.position);
+            scanner.walk(from, span.epoch, Ground::Unsynced, |_| {}).ok()
+        };
+        scan().filter(|end| end.offset < span.end()).unwrap_or(from)
     }
 }
 

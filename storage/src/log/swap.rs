@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use larch_protocol::Offset;
 
 use super::draft::{self, Draft};
-use super::location::{DRAFT, INDEX, Location, SEGMENT, parse_segment_file};
+use super::location::{CUT, DRAFT, INDEX, Location, SEGMENT, parse_segment_file};
 use super::manifest::{Generation, Manifest};
 use super::segment::Segment;
 use super::trim::{list, remove, sweep};
 use super::{Log, LogError, ReadError};
-use crate::files::{self, sync_folder};
+use crate::files::{self, if_present, sync_folder};
 use crate::{IoError, Op};
 
 /// Why a compaction or a repair has ended early. The log holds every record that it did.
@@ -112,7 +112,8 @@ impl Log {
         sources: &[Arc<Segment>],
         repaired_from: Option<Offset>,
     ) -> Result<(), RewriteError> {
-        let (location, path) = (&self.location, draft.path.clone());
+        let (location, path, spares_source) =
+            (&self.location, draft.path.clone(), draft.spares_source);
         let (disk, folder) = (&*location.disk, location.folder());
         let (file, mut contents) = draft.finish().map_err(|cause| self.draft_failed(cause))?;
         let (first, last) = (sources[0].extent(), sources[sources.len() - 1].extent());
@@ -161,6 +162,11 @@ impl Log {
         sources.iter().for_each(|source| source.retire());
 
         let tidy = || {
+            if spares_source {
+                let aside =
+                    location.segment_file(first.base, &format!("old{}.{CUT}", first.rewrites));
+                if_present(disk.rename(&segment.path(), &aside).map_err(Op::Rename.on(&aside)))?;
+            }
             disk.rename(&path, &segment.path()).map_err(Op::Rename.on(&path))?;
             sync_folder(disk, folder)?;
             sweep(location, &list(location)?, &keeper.manifest)?;

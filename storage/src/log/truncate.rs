@@ -8,7 +8,7 @@ use std::sync::Arc;
 use larch_protocol::Offset;
 
 use super::checkpoint::{Keeper, Picture};
-use super::contents::{Contents, start_of, walk_durable};
+use super::contents::{Contents, merge, start_of, walk_durable};
 use super::location::{INDEX, INDEX_DRAFT, SEGMENT, parse_segment_file};
 use super::manifest::{Damage, Extent, Manifest};
 use super::producers::Producers;
@@ -153,12 +153,11 @@ struct Cut {
     end: Offset,
 }
 
-/// A segment's contents without the batch or damaged range that holds `offset`, or any after it.
+/// A segment's contents without the batch that holds `offset`, or any after it. Damaged offsets
+/// before it stay: they may be committed, and a log that ended sooner could lead without them.
 fn shorten(segment: &Arc<Segment>, offset: Offset) -> Result<Contents, StorageError> {
     let (mut index, extent) =
         segment.with_index(|index, extent| (index.clone(), extent.clone()))?;
-    let damaged = extent.damage.iter().find(|damage| damage.offsets.contains(&offset));
-    let offset = damaged.map_or(offset, |damage| damage.offsets.start);
 
     // Whole spans stay as they are; only the one that is cut is read again.
     let cut_span = index.from(offset).first().copied();
@@ -168,28 +167,31 @@ fn shorten(segment: &Arc<Segment>, offset: Offset) -> Result<Contents, StorageEr
         offset: span.end(),
     });
     let (bytes, end) = cut_span.map_or((extent.bytes, extent.end), |s| (s.bytes().end, s.end()));
-    let before = |damage: &Damage| {
-        let offsets = damage.offsets.start..damage.offsets.end.min(from.offset);
-        let bytes = damage.bytes.start..damage.bytes.end.min(from.position);
-        (!offsets.is_empty()).then_some(Damage { offsets, bytes, ..*damage })
-    };
     let kept = Extent {
         bytes: from.position,
         end: from.offset,
         max_timestamp: index.spans.iter().map(|span| span.max_timestamp).max().unwrap_or(-1),
-        damage: extent.damage.iter().filter_map(before).collect(),
+        damage: Vec::new(),
         ..extent
     };
     let mut contents = Contents { index: Some(index), saved_bytes: None, ..Contents::listed(kept) };
-    let last_append_ms = extent.last_append_ms;
+    let before = |damage: &Damage, end: Offset, bytes: u64| {
+        let offsets = damage.offsets.start..damage.offsets.end.min(end);
+        let bytes = damage.bytes.start.min(bytes)..damage.bytes.end.min(bytes);
+        (!offsets.is_empty()).then_some(Damage { offsets, bytes, ..*damage })
+    };
+    let (last_append_ms, known) = (extent.last_append_ms, extent.damage.clone());
     walk_durable(&segment.location, &Extent { bytes, end, ..extent }, from, false, |found| {
-        let ends = match &found {
-            Found::Batch { header, .. } => header.end_offset(),
-            Found::Damage(damage) => damage.offsets.end,
+        let kept = match found {
+            Found::Batch { header, .. } => (header.end_offset() <= offset).then_some(found),
+            Found::Damage(damage) => before(&damage, offset, u64::MAX).map(Found::Damage),
         };
-        if ends <= offset {
-            contents.note(found, last_append_ms);
-        }
+        kept.into_iter().for_each(|found| contents.note(found, last_append_ms));
     })?;
+    // The index may have shown damage that a scan alone cannot.
+    let Extent { end, bytes, .. } = contents.extent;
+    for damage in known.iter().filter_map(|damage| before(damage, end, bytes)) {
+        merge(&mut contents.extent.damage, damage);
+    }
     Ok(contents)
 }

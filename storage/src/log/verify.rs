@@ -44,15 +44,15 @@ impl Region {
 
     /// Whether [`Region::verify`] has read it.
     pub fn was_verified(&self) -> bool {
-        self.verified_ms.is_some()
+        self.verified.is_some()
     }
 
     /// Reads and checks all of it, which also brings it into the cache.
     pub fn verify(&mut self, now_ms: i64) -> Result<(), ReadError> {
         let file = self.open().map_err(|error| self.explain(error))?;
-        self.verified_ms = None;
+        self.verified = None;
         self.verify_first(self.len(), &*file, now_ms)?;
-        self.verified_ms = Some(now_ms);
+        self.verified = Some(Arc::new((self.bytes.end, now_ms).into()));
         Ok(())
     }
 
@@ -63,10 +63,11 @@ impl Region {
         file: &dyn File,
         now_ms: i64,
     ) -> Result<(), ReadError> {
-        if self.verified_ms.is_some_and(|then| (then..then + JUST_VERIFIED_MS).contains(&now_ms)) {
+        let (segment, mut rest, mut outcome) = (&self.segment, self.first(bytes), Ok(()));
+        let (good_to, then) = self.verified.as_ref().map_or((0, 0), |it| *it.lock());
+        if rest.end <= good_to && (then..then + JUST_VERIFIED_MS).contains(&now_ms) {
             return Ok(());
         }
-        let (segment, mut rest, mut outcome) = (&self.segment, self.first(bytes), Ok(()));
         while !rest.is_empty() {
             let spans = with_index(segment, Patience::Wait, |index, extent| {
                 let passed = index.spans.partition_point(|it| it.bytes().end <= rest.start);
@@ -84,6 +85,9 @@ impl Region {
                 Err(found @ ReadError::Damaged(_)) => outcome = outcome.and(Err(found)),
                 Err(error) => return Err(error),
             }
+        }
+        if let (Some(verified), Ok(())) = (&self.verified, &outcome) {
+            *verified.lock() = (rest.start, now_ms);
         }
         outcome
     }

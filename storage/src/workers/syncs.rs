@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use larch_protocol::PartitionId;
 use parking_lot::Mutex;
 
 use super::Workers;
@@ -16,10 +15,13 @@ use crate::LogDir;
 use crate::disk::Space;
 use crate::log::Log;
 
+/// A checkpoint leaves the other helpers to the syncs that producers wait for.
+const CHECKPOINT_THREADS: usize = 8;
+
 #[derive(Debug)]
 pub(super) struct Syncs {
-    /// The next group. A job to sync it is queued whenever it is not empty.
-    unsynced: Mutex<BTreeMap<PartitionId, Arc<Log>>>,
+    /// The next group, by address. A job to sync it is queued whenever it is not empty.
+    unsynced: Mutex<BTreeMap<usize, Arc<Log>>>,
     /// The addresses of the logs that are being synced in place. Each is looked at again afterwards.
     in_place: Mutex<HashSet<usize>>,
     pub(super) checkpoint_began: Mutex<Instant>,
@@ -32,6 +34,7 @@ impl Syncs {
     }
 }
 
+/// Tells a log from the failed one whose place it has taken.
 fn address(log: &Arc<Log>) -> usize {
     Arc::as_ptr(log).addr()
 }
@@ -43,7 +46,7 @@ impl Workers {
         }
         let mut group = self.syncs.unsynced.lock();
         let first = group.is_empty();
-        group.insert(log.name().id, log);
+        group.insert(address(&log), log);
         drop(group);
         if first {
             let (workers, dir) = (self.clone(), dir.clone());
@@ -88,8 +91,12 @@ impl Workers {
             self.journal.spawn(move || {
                 let checkpoint = dir.begin_checkpoint();
                 let helper = workers.clone();
-                let sync = move |log: Arc<Log>| drop(helper.witness.heard(log.sync()));
-                workers.sync_helpers.for_each(checkpoint.logs.clone(), sync);
+                let sync = move |logs: Vec<Arc<Log>>| {
+                    logs.iter().for_each(|log| drop(helper.witness.heard(log.sync())))
+                };
+                let share = checkpoint.logs.len().div_ceil(CHECKPOINT_THREADS).max(1);
+                let shares = checkpoint.logs.chunks(share).map(<[_]>::to_vec);
+                workers.sync_helpers.for_each(shares.collect(), sync);
                 let _told = workers.witness.heard(dir.finish_checkpoint(checkpoint));
             });
         }

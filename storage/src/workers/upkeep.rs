@@ -183,6 +183,7 @@ impl Workers {
         let _told = self.witness.heard(log.checkpoint_if_due(now_ms()));
         // A sync that found no descriptor for the folder has left its log dirty.
         if log.config().sync_appends && log.is_dirty() {
+            log.stir();
             self.sync_soon(dir, log);
         }
     }

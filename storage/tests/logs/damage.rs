@@ -199,22 +199,40 @@ fn a_segment_that_is_cut_short_or_missing_is_damage_until_it_is_put_back() {
 #[test]
 fn a_segment_that_shrinks_under_a_running_log_is_damage() {
     let rig = Rig::after(3, &[PLAIN; 4]);
-    rig.edit(&segment(0), |bytes| bytes.truncate(10));
+    rig.edit(&segment(0), |bytes| bytes.truncate(SMALL_BYTES + 10));
     let region = rig.log.read(Offset(0), NO_LIMITS, Patience::Wait).unwrap().region.unwrap();
     assert!(matches!(region.read_all(), Err(larch_storage::log::RegionError::Missing)));
-    assert_only_lost(&rig, &small(0..3, Cause::Missing));
+    assert_only_lost(&rig, &small(1..3, Cause::Missing));
 }
 
 #[test]
-fn a_truncation_into_damage_drops_all_of_it() {
-    let mut rig = six_batches(&[Sync, SaveMarks]);
-    rig.edit(&segment(0), |bytes| bytes[2 * SMALL_BYTES..4 * SMALL_BYTES].fill(0));
+fn a_truncation_into_damage_keeps_the_offsets_before_it_as_damage() {
+    for (is_missing, is_known) in [(false, true), (false, false), (true, true)] {
+        let _case = Case(format!("missing: {is_missing}, known: {is_known}"));
+        let mut rig = six_batches(&[Sync, if is_known { SaveMarks } else { Checkpoint }]);
+        match is_missing {
+            true => rig.disk.erase(segment(0)),
+            false => rig.edit(&segment(0), |bytes| bytes[2 * SMALL_BYTES..4 * SMALL_BYTES].fill(0)),
+        }
+        rig.start().unwrap();
+        assert_eq!(rig.log.truncate(Offset(6), rig.now_ms).unwrap(), Offset(6));
+        rig.model.cut(6);
+        let [lost] = &rig.log.damage()[..] else { panic!("{:?}", rig.log.damage()) };
+        assert_eq!(lost.offsets, Offset(if is_missing { 0 } else { 4 })..Offset(6));
+        rig.disk.power_cut();
+        assert_damage_lasts(&mut rig, 0, lost.clone());
+    }
+}
+
+#[test]
+fn appends_go_on_in_a_new_file_once_the_open_segment_is_found_gone() {
+    let mut rig = Rig::after(100, &[PLAIN, Sync]);
+    rig.disk.erase(segment(0));
+    crate::healing::scrub(&rig);
+    rig.run(&[PLAIN, Sync, SaveMarks]);
+    rig.disk.power_cut();
     rig.start().unwrap();
-    assert_eq!(rig.log.truncate(Offset(7), rig.now_ms).unwrap(), Offset(4));
-    rig.model.cut(4);
-    rig.model.durable = 4;
-    rig.assert_recovered();
-    rig.assert_goes_on();
+    assert_eq!(read(&rig.log, 2).unwrap(), rig.model.batches[1].bytes);
 }
 
 #[test]

@@ -150,7 +150,11 @@ impl Repair {
         let offsets = self.cursor..end;
         if !offsets.is_empty() {
             let mut known = self.source.extent().damage.into_iter();
-            let known = known.find(|it| it.offsets == offsets && it.cause == Cause::Checksum);
+            let known = known.find(|it| it.offsets.contains(&offsets.start));
+            self.draft.spares_source |=
+                known.as_ref().is_some_and(|it| it.cause == Cause::Unreadable)
+                    || self.source.location.is_out_of_reach(&self.source.path());
+            let known = known.filter(|it| it.offsets == offsets && it.cause == Cause::Checksum);
             let is_modest = |it: &Range<u64>| !it.is_empty() && it.end - it.start <= KEPT_BYTES_MAX;
             let place = known.map(|it| it.bytes).filter(is_modest);
             let kept = place.and_then(|it| read_bytes(&self.source, it, Patience::Wait).ok());

@@ -169,3 +169,25 @@ fn ten_times_the_keys_take_more_passes_and_no_more_memory() {
     assert_eq!(passes_for(800), 1);
     assert!(passes_for(8000) > 10);
 }
+
+#[test]
+fn the_journal_replays_nothing_into_a_segment_that_has_been_compacted() {
+    let mut rig = Rig::new(0, 400, EAGER);
+    [1, 1, 1, 2, 1, 3, 4].into_iter().for_each(|key| rig.put(&[key]));
+    rig.commit(0);
+    assert!(rig.pass(ROOMY).unwrap());
+    let keys = rig.keys();
+    assert_eq!(keys, [2, 1, 3, 4]);
+
+    rig.disk.power_cut();
+    let dumped = |name: &str| {
+        let bytes = rig.disk.contents(format!("/dir-0/journal/{name}")).unwrap();
+        larch_storage::inspect::decode(&bytes).unwrap().unwrap()["contents"].take()
+    };
+    let first = dumped("0")["groups"][0].take();
+    assert_eq!(first["entries"][0]["first"], 0);
+    assert_eq!(first["number"], dumped("mark.0")["value"]["floor"], "it is still to be replayed");
+    rig.recover();
+    assert_eq!(rig.keys(), keys);
+    rig.check();
+}

@@ -36,7 +36,7 @@ fn rot(rig: &Rig, batches: &[usize]) {
 }
 
 /// Runs a pass, and returns how many bytes it read.
-fn scrub(rig: &Rig) -> u64 {
+pub fn scrub(rig: &Rig) -> u64 {
     let (mut scrubber, mut bytes) = (larch_storage::Scrubber::open(&rig.dir).unwrap(), 0);
     scrubber.begin();
     while scrubber.read_bytes().is_some() {

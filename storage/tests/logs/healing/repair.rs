@@ -2,6 +2,7 @@
 
 use larch_protocol::batch;
 use larch_protocol::{LeaderEpoch, Offset};
+use larch_storage::Op;
 use larch_storage::log::{CacheLimits, CopyError, Gift, LogConfig, Patience, ReadError};
 
 use super::{flip, lost, repair, replica, rot};
@@ -100,6 +101,20 @@ fn replicas_with_overlapping_damage_lose_only_what_none_of_them_has() {
     assert_eq!(lost(&rig.log), [4, 5, 8, 9]);
     mend(&rig, &replica(3));
     assert_whole(&mut rig);
+}
+
+#[test]
+fn a_file_with_unreadable_bytes_that_nobody_has_is_kept_beside_its_repair() {
+    let (mut rig, donor) = (replica(3), replica(3));
+    rot(&donor, &[1]);
+    let original = rig.disk.contents(segment(0));
+    rig.disk.kill();
+    rig.disk.fail_when(|op, path, _| (op == Op::Read && path == segment(0)).then_some(libc::EIO));
+    rig.suspects.insert(segment(0));
+    rig.start().unwrap();
+    assert_eq!(mend(&rig, &donor), 2 * SMALL_BYTES);
+    assert_eq!(lost(&rig.log), [2, 3]);
+    assert_eq!(rig.disk.contents(segment(0).with_extension("old0.cut")), original);
 }
 
 #[test]

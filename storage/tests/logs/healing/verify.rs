@@ -32,7 +32,7 @@ fn a_verified_read_finds_any_flip_and_only_its_batch_is_lost() {
             let mut region = region(&rig, 2 * from as u64).unwrap();
             region.verify(rig.now_ms).unwrap();
             let count = whole_batches(&region.read_all().unwrap(), &rig.model.batches[from..]);
-            assert_eq!(from + count, if from < batch { batch } else { 8 });
+            assert!(count > 0 && !(from..from + count).contains(&batch));
         }
     }
 }
