@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::Workers;
 use crate::LogDir;
-use crate::log::{Appended, Log, LogError};
+use crate::log::{Appended, Log, LogError, SequenceError};
 
 /// With this much gathered, the writer is woken although more is coming.
 const GATHERED_BYTES: usize = 512 << 10;
@@ -152,7 +152,13 @@ impl Workers {
             if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
                 return Err(AppendError::Gap);
             }
-            Ok(self.witness.heard(log.append_some(batches, *epoch, now_ms()))?)
+            match self.witness.heard(log.append_some(batches, *epoch, now_ms())) {
+                // Told that, librdkafka takes a new epoch, and sends again what may be stored.
+                Err(LogError::Sequence(SequenceError::OutOfOrder { .. })) if follows.is_some() => {
+                    Err(AppendError::Gap)
+                }
+                stored => Ok(stored?),
+            }
         })
     }
 

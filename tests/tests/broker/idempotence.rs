@@ -64,6 +64,16 @@ fn a_gap_in_the_sequence_is_refused(broker: &dyn Broker, topic: &str) {
     assert_eq!(outcomes, [Ok(0), OUT_OF_ORDER, OUT_OF_ORDER, Ok(2)]);
 }
 
+#[test]
+fn a_batch_behind_one_that_was_refused_is_told_to_try_again() {
+    let larch = Larch::start();
+    let mut connection = with_topic(&larch, "t", &[]);
+    let producer = Producer::new(&mut connection);
+    let outcomes = [0, 4, 6, 2, 4, 6].map(|it| connection.produce("t", 0, producer.pair(it)));
+    let again = Err(ErrorCode::KAFKA_STORAGE_ERROR);
+    assert_eq!(outcomes, [Ok(0), OUT_OF_ORDER, again, Ok(2), Ok(4), Ok(6)]);
+}
+
 fn a_repeat_in_flight_is_stored_once(broker: &dyn Broker, topic: &str) {
     let mut connections = [with_topic(broker, topic, &[]), broker.connect()];
     let producer = Producer::new(&mut connections[0]);
