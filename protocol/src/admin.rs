@@ -171,6 +171,8 @@ pub struct Dir {
     pub replicas: Vec<DirReplica>,
     /// Its ranges of records that cannot be served.
     pub damage: Vec<DamagedRange>,
+    /// Whether a repair is under way. Its range may have left `damage` already.
+    pub repairing: bool,
     /// What repairs have put into it since its broker started.
     pub repaired_bytes: u64,
     /// Its scrubber, unless it is offline.

@@ -160,6 +160,8 @@ fn list(broker: &Broker) -> Vec<Dir> {
             free_bytes: dir.space().map(|space| space.free_bytes),
             replicas: here().map(replica).collect(),
             damage: dir.damage(broker),
+            // In this order, a repair shows in at least one of the three.
+            repairing: dir.run.as_deref().is_some_and(heal::is_repairing),
             repaired_bytes: broker.metrics.repaired_bytes(&dir.path).get(),
             scrub: dir.scrub(),
         })

@@ -64,6 +64,11 @@ pub fn may_regain(broker: &Broker, log: &Log, end: Offset) -> bool {
     firsts.any(|first| first < end && outlook(broker, id, first) != Outlook::Lost)
 }
 
+/// Whether an attempt is under way. Its bytes are counted by the time that it ends.
+pub fn is_repairing(run: &crate::dirs::DirRun) -> bool {
+    run.healing.turn.try_lock().is_err()
+}
+
 /// A rebuild within one broker keeps the old copy until the new one is whole.
 fn has_former_copy(partition: &Partition) -> bool {
     partition.replicas.iter().any(|replica| replica.former().is_some())

@@ -84,7 +84,8 @@ async fn repaired(site: &Site<'_>) -> Result<LogDir, Failure> {
         if dir.repaired_bytes != bytes {
             (bytes, since) = (dir.repaired_bytes, Instant::now());
         }
-        let is_settled = dir.damage.iter().all(|it| it.outlook != Outlook::Repairing);
+        let is_settled =
+            !dir.repairing && dir.damage.iter().all(|it| it.outlook != Outlook::Repairing);
         if is_settled || since.elapsed() >= STALLED_AFTER {
             return Ok(dir);
         }
