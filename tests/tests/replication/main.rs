@@ -4,6 +4,7 @@
 mod compacted;
 mod copies;
 mod divergence;
+mod healing;
 mod in_sync;
 mod leaders;
 mod moves;

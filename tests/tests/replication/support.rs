@@ -29,7 +29,7 @@ pub fn apart(brokers: i32) -> ClusterBuilder {
     Cluster::builder(1).learners(brokers).proxied().toml(STAY)
 }
 
-const STAY: &str = "cluster.preferred_leader_after = 'never'";
+pub const STAY: &str = "cluster.preferred_leader_after = 'never'";
 
 /// The text in each record that is never committed.
 pub const DOOMED: &str = "doomed! ";
