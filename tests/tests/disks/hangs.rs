@@ -13,13 +13,18 @@ use larch_tests::{Broker, Larch, wait_until, wait_within};
 use crate::faultfs::{Fault, Op};
 use crate::observe::status;
 use crate::records::*;
-use crate::rig::{Rig, SEGMENTS, SICK, WELL};
+use crate::rig::{Reads, Rig, SEGMENTS, SICK, Setup, WELL};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Holds calls of kind `op`, has `client` make one, and returns the client once it is offline.
-fn goes_offline_in_time<T>(op: Op, pattern: &str, client: impl FnOnce(&Larch) -> T) -> (Rig, T) {
-    let mut rig = Rig::setup().filled();
+fn goes_offline_in_time<T>(
+    setup: Setup,
+    op: Op,
+    pattern: &str,
+    client: impl FnOnce(&Larch) -> T,
+) -> (Rig, T) {
+    let mut rig = setup.filled();
     // Only now, so that a slow sync of the filling is not taken for a hang.
     rig.set_io_timeout(IO_TIMEOUT);
     let client = rig.while_the_other_serves(|| {
@@ -39,7 +44,7 @@ fn goes_offline_in_time<T>(op: Op, pattern: &str, client: impl FnOnce(&Larch) ->
 }
 
 fn a_hung_produce_is_refused(op: Op) {
-    let (_rig, mut producer) = goes_offline_in_time(op, SEGMENTS, |larch| {
+    let (_rig, mut producer) = goes_offline_in_time(Rig::setup(), op, SEGMENTS, |larch| {
         let mut producer = larch.connect();
         send_batch(&mut producer, SICK, batch_for(RECORDS..RECORDS + BATCH));
         producer
@@ -47,10 +52,15 @@ fn a_hung_produce_is_refused(op: Op) {
     assert_eq!(acknowledgement(&mut producer), Err(ErrorCode::KAFKA_STORAGE_ERROR));
 }
 
-fn a_hung_fetch_is_cut_short(op: Op, transport: Transport) {
-    let (_rig, fetching) =
-        goes_offline_in_time(op, SEGMENTS, |larch| Fetching::start(larch, transport, SICK, 0));
-    assert_eq!(fetching.finish(), Err(Refused::CutShort));
+fn a_hung_fetch_is_ended(op: Op, transport: Transport) {
+    Reads::each(|reads| {
+        let (_rig, fetching) =
+            goes_offline_in_time(Rig::setup().reads(reads), op, SEGMENTS, |larch| {
+                Fetching::start(larch, transport, SICK, 0)
+            });
+        let refusal = if op == Op::Read { reads.refusal() } else { Err(Refused::CutShort) };
+        assert_eq!(fetching.finish(), refusal);
+    });
 }
 
 #[test]
@@ -65,17 +75,17 @@ fn a_sync_that_outlasts_io_timeout_is_offline_as_hung() {
 
 #[test]
 fn a_read_that_outlasts_io_timeout_is_offline_as_hung() {
-    a_hung_fetch_is_cut_short(Op::Read, Tls);
+    a_hung_fetch_is_ended(Op::Read, Tls);
 }
 
 #[test]
 fn a_sendfile_that_outlasts_io_timeout_is_offline_as_hung() {
-    a_hung_fetch_is_cut_short(Op::Send, Plain);
+    a_hung_fetch_is_ended(Op::Send, Plain);
 }
 
 #[test]
 fn a_disk_that_hangs_with_no_client_is_offline_and_does_not_hold_up_a_stop() {
-    let (mut rig, ()) = goes_offline_in_time(Op::Space, "", |_| ());
+    let (mut rig, ()) = goes_offline_in_time(Rig::setup(), Op::Space, "", |_| ());
     rig.larch.stop();
 }
 

@@ -18,7 +18,7 @@ use serde_json::json;
 use crate::faultfs::{Fault, Op};
 use crate::observe::Observe;
 use crate::records::*;
-use crate::rig::{Rig, SEGMENTS, SICK, WELL};
+use crate::rig::{Reads, Rig, SEGMENTS, SICK, WELL};
 use support::*;
 
 fn alter(larch: &Larch, topic: &str, partition: i32, to: &Path) -> ErrorCode {
@@ -263,18 +263,32 @@ fn moving_a_segment_under_slow_consumers_offlines_nothing_and_rereads_nothing() 
 
 #[test]
 fn a_failed_send_of_a_segment_that_has_moved_meanwhile_counts_for_nothing() {
-    let rig = Rig::setup().filled();
-    let hang = rig.disk.inject(Fault::hang(Op::READS, SEGMENTS).times(2));
-    let fetches = Transport::BOTH.map(|over| Fetching::start(&rig.larch, over, SICK, 0));
-    wait_until("both sends to be held", || rig.disk.held(hang) == 2);
-    begin_move(&rig.larch, SICK, &rig.well_dir());
-    wait_only_in(&rig.larch, SICK, &rig.well_dir());
-    let failure = rig.disk.inject(Fault::eio(Op::READS, "*.log"));
-    rig.disk.clear(hang);
+    Reads::each(|reads| {
+        let rig = Rig::setup().reads(reads).filled();
+        let hang = rig.disk.inject(Fault::hang(Op::READS, SEGMENTS).times(2));
+        let fetches = Transport::BOTH.map(|over| Fetching::start(&rig.larch, over, SICK, 0));
+        wait_until("both sends to be held", || rig.disk.held(hang) == 2);
+        begin_move(&rig.larch, SICK, &rig.well_dir());
+        wait_only_in(&rig.larch, SICK, &rig.well_dir());
+        let failure = rig.disk.inject(Fault::eio(Op::READS, "*.log"));
+        rig.disk.clear(hang);
 
-    assert_eq!(fetches.map(Fetching::finish), [Err(Refused::CutShort), Err(Refused::CutShort)]);
-    assert!(rig.disk.hits(failure) >= 2);
-    rig.assert_stays_online();
-    assert_nothing_was_reread(&rig.larch);
-    assert_eq!(rig.larch.dir_metric(&rig.sick_dir(), "failures_total"), 0);
+        for outcome in fetches.map(Fetching::finish) {
+            match reads {
+                Reads::Unverified => assert_eq!(outcome, Err(Refused::CutShort)),
+                // No reply has begun, so it can come from the new place, or ask for another try.
+                Reads::Verified => assert!(
+                    matches!(
+                        outcome,
+                        Ok(_) | Err(Refused::Code(ErrorCode::NOT_LEADER_OR_FOLLOWER))
+                    ),
+                    "{outcome:?}"
+                ),
+            }
+        }
+        assert!(rig.disk.hits(failure) >= 2);
+        rig.assert_stays_online();
+        assert_nothing_was_reread(&rig.larch);
+        assert_eq!(rig.larch.dir_metric(&rig.sick_dir(), "failures_total"), 0);
+    });
 }

@@ -8,7 +8,7 @@ use larch_tests::{Broker, wait_until, wait_within};
 use crate::faultfs::{Fault, Op};
 use crate::observe::Observe;
 use crate::records::*;
-use crate::rig::{EIO, Rig, SEGMENTS, SICK};
+use crate::rig::{EIO, Reads, Rig, SEGMENTS, SICK};
 
 const REVIVE_AFTER: Duration = Duration::from_millis(200);
 const PROBE: &str = "probe*";
@@ -19,7 +19,7 @@ fn reviving() -> Rig {
 
 fn fail_one_read(rig: &Rig) {
     rig.disk.inject(Fault::eio(Op::READS, SEGMENTS).times(1));
-    assert_eq!(fetch(&rig.larch, Tls, SICK, 0), Err(Refused::CutShort));
+    assert_eq!(fetch(&rig.larch, Tls, SICK, 0), Reads::Verified.refusal());
     wait_until("the failure to be counted", || rig.metric("failures_total") > 0);
 }
 
@@ -39,21 +39,24 @@ fn a_directory_comes_back_after_revive_after_and_serves_everything() {
 
 #[test]
 fn a_range_that_still_fails_after_a_revival_is_damage_and_fails_the_directory_no_more() {
-    let mut rig = Rig::setup().revive_after(REVIVE_AFTER).config(SMALL_SEGMENTS).filled();
-    let start = rig.bytes_of_batch(4000, 6000).start + 50_000;
-    let segment = format!("sick-0/{:020}.log", 4000);
-    let sector = rig.disk.inject(Fault::eio(Op::READS, &segment).range(start..start + 512));
-    // The damage is remembered, so the second process never fails.
-    for failures in [1, 0] {
-        let holes = holes(&rig.larch, Tls, SICK, 0..RECORDS);
-        assert_eq!((holes.len(), holes.first()), (1, Some(&(6000..6000 + BATCH))));
-        assert_eq!((rig.state(), rig.metric("failures_total")), ("online", failures));
-        rig.larch.restart();
-    }
+    Reads::each(|reads| {
+        let mut rig =
+            Rig::setup().reads(reads).revive_after(REVIVE_AFTER).config(SMALL_SEGMENTS).filled();
+        let start = rig.bytes_of_batch(4000, 6000).start + 50_000;
+        let segment = format!("sick-0/{:020}.log", 4000);
+        let sector = rig.disk.inject(Fault::eio(Op::READS, &segment).range(start..start + 512));
+        // The damage is remembered, so the second process never fails.
+        for failures in [1, 0] {
+            let holes = holes(&rig.larch, Tls, SICK, 0..RECORDS);
+            assert_eq!((holes.len(), holes.first()), (1, Some(&(6000..6000 + BATCH))));
+            assert_eq!((rig.state(), rig.metric("failures_total")), ("online", failures));
+            rig.larch.restart();
+        }
 
-    rig.disk.clear(sector);
-    rig.larch.restart();
-    assert_serves(&rig.larch, SICK, 0..RECORDS);
+        rig.disk.clear(sector);
+        rig.larch.restart();
+        assert_serves(&rig.larch, SICK, 0..RECORDS);
+    });
 }
 
 #[test]

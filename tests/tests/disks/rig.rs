@@ -7,12 +7,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use larch_protocol::ErrorCode;
 use larch_tests::raw::headers_in;
 use larch_tests::{Broker, Larch, LarchBuilder, Transport, wait_until};
 
 use crate::faultfs::{FaultFs, Op};
 use crate::observe::Observe;
-use crate::records::{RECORDS, append, batch_for, fetch};
+use crate::records::{RECORDS, Refused, append, batch_for, fetch};
 
 /// A topic of one partition in the directory that gets the faults.
 pub const SICK: &str = "sick";
@@ -25,6 +26,41 @@ pub const JOURNAL: &str = "journal/0";
 /// How the system words EIO.
 pub const EIO: &str = "Input/output error";
 
+/// `storage.verify_reads`. Nothing on a [`FaultFs`] is cached until `sendfile` has asked for it,
+/// so a fetch that is verified first reads its whole range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reads {
+    Verified,
+    Unverified,
+}
+
+impl Reads {
+    /// Runs a test both ways.
+    pub fn each(mut test: impl FnMut(Reads)) {
+        for reads in [Reads::Verified, Reads::Unverified] {
+            println!("reads are {reads:?}");
+            test(reads);
+        }
+    }
+
+    pub fn toml(self) -> String {
+        format!("storage.verify_reads = {}", self == Reads::Verified)
+    }
+
+    /// The call by which a fetch first reads records.
+    pub fn first_call(self, transport: Transport) -> Op {
+        if (self, transport) == (Reads::Unverified, Transport::Plain) { Op::Send } else { Op::Read }
+    }
+
+    /// What its client sees if that call fails. Verifying comes before the reply has begun.
+    pub fn refusal(self) -> Result<Range<i64>, Refused> {
+        Err(match self {
+            Reads::Verified => Refused::Code(ErrorCode::KAFKA_STORAGE_ERROR),
+            Reads::Unverified => Refused::CutShort,
+        })
+    }
+}
+
 pub struct Rig {
     pub larch: Larch,
     pub disk: FaultFs,
@@ -36,15 +72,20 @@ pub struct Setup {
     configs: Vec<(&'static str, &'static str)>,
 }
 
-/// A broker whose directories neither come back nor time out by themselves.
+/// A broker whose directories neither come back nor time out by themselves, and are not scrubbed.
 pub fn patient_broker() -> LarchBuilder {
-    Larch::builder().toml("health.revive_after = \"never\"\nhealth.io_timeout = \"10m\"")
+    let larch = Larch::builder().toml("health.scrub_interval = 'never'");
+    larch.toml("health.revive_after = \"never\"\nhealth.io_timeout = \"10m\"")
 }
 
 impl Setup {
     /// Sets a variable of the broker's environment, which overrides its config file.
     pub fn env(self, name: &str, value: &str) -> Setup {
         Setup { larch: self.larch.env(name, value), ..self }
+    }
+
+    pub fn reads(self, reads: Reads) -> Setup {
+        Setup { larch: self.larch.toml(&reads.toml()), ..self }
     }
 
     pub fn revive_after(self, wait: Duration) -> Setup {
