@@ -19,6 +19,8 @@ use super::{Log, LogError};
 
 /// A piece holds whole spans up to this size, or one larger batch.
 const PIECE_BYTES: u64 = 1 << 20;
+/// A log that changes under this many looks in a row sets the move back.
+const LOOKS_MAX: usize = 1000;
 
 /// One step of a copy, for [`Staging::apply`](super::Staging::apply).
 pub struct Piece(pub(super) Step);
@@ -115,9 +117,9 @@ impl Copier {
     /// The next piece, or `None` if the copy has caught up. With the log frozen, the last piece
     /// makes the copy a whole log of the next generation.
     pub fn read(&mut self) -> Result<Option<Piece>, ReadError> {
-        loop {
+        for _ in 0..LOOKS_MAX {
             if self.log.check_open().is_err() || self.log.location.failed_sync.get().is_some() {
-                return Err(ReadError::Changed);
+                break;
             }
             match self.step() {
                 // A segment went, or was found short: the next look sees that.
@@ -125,6 +127,7 @@ impl Copier {
                 step => return Ok(step?.map(Piece)),
             }
         }
+        Err(ReadError::Changed)
     }
 
     fn step(&mut self) -> Result<Option<Step>, ReadError> {
