@@ -232,7 +232,13 @@ impl Feed {
             bytes_max = bytes_max.min(throttle::fetch_bytes_max(broker, image, follower.node));
         }
         let records = read(&replica, from, bytes_max, tells_sides_apart).await;
-        let is_in_vain = records.is_none() && heal::outlook(broker, id, from) != Outlook::Repairing;
+        let displaces = |it: &larch_controller::Partition| it.is_added_by_operator(follower.node);
+        let is_in_vain = records.is_none()
+            && match heal::outlook(broker, id, from) {
+                Outlook::Repairing => false,
+                Outlook::Waiting => !broker.image().partition(id).is_some_and(displaces),
+                Outlook::Lost => true,
+            };
         let hole = is_in_vain.then(|| replica.log.hole_at(from)).flatten();
         if !replica.seat.ask(|machine, _| machine.stands_by(&answer)) {
             return None;

@@ -12,7 +12,7 @@ use larch_protocol::{DirId, NodeId, Offset};
 use larch_storage::log::{Log, ReadLimits};
 
 use crate::schedule::Scope;
-use crate::world::{SESSION_MS, World, node_index};
+use crate::world::{SESSION_MS, World, node_index, partition_id};
 
 const UP: usize = 0;
 const DOWN: usize = 1;
@@ -244,7 +244,10 @@ impl World {
         let region = self.read_verified(&log, from, limits).ok().flatten();
         let opened = region.and_then(|region| Some((region.open().ok()?, region)));
         let unmended = self.seat(n, p).map(|seat| seat.unmended.clone()).unwrap_or_default();
-        let hole = log.hole_at(from).filter(|_| unmended.iter().any(|it| it.contains(&from)));
+        let (image, follower) = (self.image_at(n), self.connections[c].follower.node);
+        let must_wait = image.partition(partition_id(p)).unwrap().is_added_by_operator(follower);
+        let is_in_vain = !must_wait && unmended.iter().any(|it| it.contains(&from));
+        let hole = log.hole_at(from).filter(|_| is_in_vain);
         let rots = self.histories[p].rotted.len();
         match opened {
             _ if !self.seat(n, p).is_some_and(|seat| seat.machine.stands_by(&answer)) => {}

@@ -194,9 +194,18 @@ impl Partition {
     }
 
     /// Gives the old copy up, on the word of the new one that it lacks nothing.
-    pub(super) fn finish_rebuild(&mut self, node: NodeId) -> Result<Epoch, Rejection> {
+    pub(super) fn finish_rebuild(
+        &mut self,
+        node: NodeId,
+        minimum: usize,
+    ) -> Result<Epoch, Rejection> {
         let is_trusted = self.trusted().any(|it| it == node);
         require!(is_trusted, INVALID_UPDATE_VERSION, "the replica is not in sync");
+        require!(
+            self.may_end_rebuild(node, minimum),
+            INVALID_UPDATE_VERSION,
+            "it is not being rebuilt, or too few replicas would be left in sync"
+        );
         let rebuild = self.replica_mut(node).and_then(|it| it.rebuild.take());
         let Some(OldCopy::On(old)) = rebuild.map(|it| it.old) else { return Ok(Epoch::Keep) };
         self.drop_one_of(node, old, node);

@@ -117,7 +117,10 @@ impl Update {
                 Ok(Epoch::Keep)
             }
             Update::Reopened => Ok(Epoch::Raise),
-            Update::Rebuilt => partition.finish_rebuild(node),
+            Update::Rebuilt => {
+                let minimum = image.topic(id.topic).map_or(0, |it| it.min_in_sync(partition));
+                partition.finish_rebuild(node, minimum)
+            }
             Update::Doubt(number) => {
                 replica.last_doubt = Some((broker_epoch, *number));
                 match image.topic(id.topic).map(|topic| topic.durability) {

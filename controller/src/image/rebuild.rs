@@ -91,10 +91,25 @@ impl Partition {
         self.replicas.iter().filter(is_heir).find_map(|it| Some((it, it.rebuild?)))
     }
 
+    /// Whether a broker has a new copy whose old one may go once that is in sync and whole. One
+    /// that is back, and makes up the minimum, may not.
+    pub fn may_end_rebuild(&self, node: NodeId, minimum: usize) -> bool {
+        let Some(new) = self.replica(node).filter(|it| it.rebuild.is_some()) else { return false };
+        let staying = self.trusted().filter(|&it| Some(it) != new.replaces()).count();
+        staying >= minimum.min(self.trusted().count())
+    }
+
+    /// Whether others may lose their replica as soon as this one is in sync. It must then wait for
+    /// a range that one of them may have, where a rebuild's new copy goes on with a hole.
+    pub fn is_added_by_operator(&self, node: NodeId) -> bool {
+        self.reassignment.as_ref().is_some_and(|pending| pending.adding().any(|it| it == node))
+            && self.replica(node).and_then(Replica::replaces).is_none()
+    }
+
     /// Whether its brokers are changing, and not by rebuilds alone.
     pub fn is_reassigned_by_operator(&self) -> bool {
         self.reassignment.as_ref().is_some_and(|pending| {
-            pending.adding().any(|node| self.replica(node).and_then(Replica::replaces).is_none())
+            pending.adding().any(|node| self.is_added_by_operator(node))
                 || self
                     .nodes()
                     .any(|node| !pending.target.contains(&node) && !self.is_replacing(node))

@@ -25,7 +25,7 @@ pub struct Assignment {
     /// The last doubt of this process that the controller has recorded.
     pub(super) recorded_doubt: Option<u64>,
     pub(super) report: Option<LogTip>,
-    /// Whether this replica is a rebuild's new copy.
+    /// Whether this replica is a rebuild's new copy, and the minimum can spare the old one.
     is_rebuilt: bool,
     /// Whether some broker keeps an old copy, which follows nothing and may yet serve again.
     pub(super) has_former_copy: bool,
@@ -86,7 +86,7 @@ impl Assignment {
             wiped: own.wiped,
             recorded_doubt: own.last_doubt.filter(|it| it.0 == broker.epoch).map(|it| it.1),
             report: own.report,
-            is_rebuilt: own.rebuild.is_some(),
+            is_rebuilt: partition.may_end_rebuild(node, topic.min_in_sync(partition)),
             has_former_copy: partition.replicas.iter().any(|it| it.former().is_some()),
             replicas: [own].into_iter().chain(others).map(peer).collect(),
         })

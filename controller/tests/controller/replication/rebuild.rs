@@ -71,6 +71,21 @@ fn so_does_the_old_copy_on_another_broker() {
 }
 
 #[test]
+fn an_old_copy_that_is_back_stays_while_it_makes_up_the_minimum() {
+    let mut scene = Scene::three();
+    scene.cluster.set_state(20, dead());
+    scene.rebuild(2, 40);
+    scene.cluster.set_state(20, DirState::Online);
+    [2, 4].into_iter().for_each(|node| scene.catch_up(node));
+    [1, 3].into_iter().for_each(|node| scene.fence(node));
+    assert_eq!(scene.try_in(scene.epoch(), 4, Update::Rebuilt), ErrorCode::INVALID_UPDATE_VERSION);
+    scene.restart(1);
+    scene.catch_up(1);
+    scene.say(4, Update::Rebuilt);
+    assert_eq!(scene.nodes(), (vec![1, 4, 3], false));
+}
+
+#[test]
 fn two_rebuilds_of_one_partition_end_each_by_itself() {
     let mut scene = Scene::on(&[1, 2, 3], &[("min.insync.replicas", "3")]);
     [20, 30].into_iter().for_each(|n| scene.cluster.set_state(n, dead()));

@@ -93,7 +93,7 @@ impl Site {
         end.into_inner()
     }
 
-    /// Leaves the only good copy of some records on the dead disk, and node 2 leading without them.
+    /// Leaves the only good copy of some records on the dead disk, and node 2 stopped without them.
     fn strand_a_range(&mut self) {
         self.cluster.create_on(SICK, &[2, 1], BOTH_IN_SYNC);
         self.cluster.append(SICK, 0..600);
@@ -105,7 +105,6 @@ impl Site {
         let middle = bytes.len() / 2;
         bytes[middle] ^= 1;
         fs::write(segment, bytes).unwrap();
-        self.cluster[2].restart();
     }
 
     /// Asserts that the rebuild onto `node` restores writes, and ends only with the range.
@@ -182,6 +181,7 @@ fn an_old_copy_that_returns_after_the_leader_has_died_leads_in_place_of_the_half
 fn a_rebuild_in_a_spare_directory_keeps_the_old_copy_while_the_leader_lacks_a_range() {
     let mut site = Site::of(2);
     site.strand_a_range();
+    site.cluster[2].restart();
     wait_logged(&site.cluster[1], &["cannot rebuild", "no directory has room"]);
     site.add_dir(&site.spare());
     site.assert_waits_for_the_range(1, site.spare().to_str().unwrap());
@@ -191,8 +191,27 @@ fn a_rebuild_in_a_spare_directory_keeps_the_old_copy_while_the_leader_lacks_a_ra
 fn a_rebuild_on_a_spare_broker_keeps_the_old_copy_while_the_leader_lacks_a_range() {
     let mut site = Site::of(3);
     site.strand_a_range();
+    site.cluster[2].restart();
     site.cluster.wait_in_sync(SICK, &[2, 3]);
     let moves = json(&admin_until(0, &site.cluster[2], "partition moves --json"));
     assert_eq!((&moves[0]["adding"][0], &moves[0]["removing"][0]), (&3.into(), &1.into()));
     site.assert_waits_for_the_range(3, "broker 3");
+}
+
+#[test]
+fn a_directory_held_offline_is_not_rebuilt_and_a_move_off_it_waits_for_the_range_that_it_has() {
+    let mut site = Site::of(3);
+    site.strand_a_range();
+    let hold = format!("dir offline {} --broker 1", site.disk.path().display());
+    admin_until(0, &site.cluster[1], &hold);
+    site.cluster[2].restart();
+    admin_until(0, &site.cluster[2], "partition move sick:0 --to 2,3");
+    wait_logged(&site.cluster[2], &["cannot repair offsets 200-399"]);
+    wait_until("node 3 to reach the range", || !site.cluster.stored(3, SICK).is_empty());
+    assert_eq!(site.cluster.wait_in_sync(SICK, &[2]).replicas, [2, 3, 1]);
+    assert_eq!(site.rebuilds_on(3), Some(0.0));
+
+    site.revive_disk();
+    wait_until("the old copy to be deleted", || !site.has_old_copy());
+    site.cluster.assert_replicas_hold(SICK, 0..600);
 }
