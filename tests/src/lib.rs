@@ -26,4 +26,4 @@ pub use locate::program;
 pub use pki::Pki;
 pub use port::Port;
 pub use process::{Output, Process, Run};
-pub use wait::{PATIENCE, wait_for, wait_for_ok, wait_until, wait_within};
+pub use wait::{PATIENCE, wait_for, wait_for_ok, wait_for_ok_within, wait_until, wait_within};

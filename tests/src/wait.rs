@@ -22,11 +22,21 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 
 /// Waits until `attempt` succeeds. If it never does, the failure names its last error.
 #[track_caller]
-pub fn wait_for_ok<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+pub fn wait_for_ok<T>(what: &str, attempt: impl FnMut() -> Result<T, String>) -> T {
+    wait_for_ok_within(PATIENCE, what, attempt)
+}
+
+/// As [`wait_for_ok`], for what may take longer than [`PATIENCE`].
+#[track_caller]
+pub fn wait_for_ok_within<T>(
+    limit: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T, String>,
+) -> T {
     let mut last = String::new();
-    match wait_within(PATIENCE, || attempt().map_err(|error| last = error).ok()) {
+    match wait_within(limit, || attempt().map_err(|error| last = error).ok()) {
         Some(value) => value,
-        None => panic!("gave up waiting for {what} after {PATIENCE:?}: {last}"),
+        None => panic!("gave up waiting for {what} after {limit:?}: {last}"),
     }
 }
 

@@ -170,14 +170,13 @@ impl Scene<'_> {
         let holds = Vec::from_iter(nodes.iter().map(|node| hold(self.machines, node)));
         thread::sleep(Duration::from_millis(self.dice.u64(..250)));
         self.machines.kill(&nodes);
-        let mut lost_bytes = 0;
         for (&node, holds) in nodes.iter().zip(holds) {
             for (disk, hold) in self.machines.disks_of(node).iter().zip(holds) {
                 disk.clear(hold);
-                lost_bytes += disk.lose_cache(share);
+                disk.lose_cache(share);
             }
         }
-        let what = format!("nodes {nodes:?} lose {lost_bytes} bytes");
+        let what = format!("nodes {nodes:?}, which keep {share:.2} of each unsynced tail");
         let blow = self.blow(what, nodes.iter().map(|&node| Claim::Process(node)), 0..3000);
         Some(blow.cured_by(move |it| nodes.iter().for_each(|&node| it.launch(node))))
     }

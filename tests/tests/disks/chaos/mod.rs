@@ -32,6 +32,10 @@ const PARTITIONS: usize = 4;
 /// An offset in each partition.
 type Ends = [i64; PARTITIONS];
 
+/// Each partition takes so many before the first storm, so that there are segments to damage.
+const FIRST_RECORDS: i64 = 400;
+/// And so many after each, to show that it is at work again.
+const RESUMED_RECORDS: i64 = 20;
 /// A twentieth of the load must be acknowledged while faults are in force.
 const ACKNOWLEDGED_PER_SECOND_MIN: u64 = 10;
 /// How many storms may follow the end of its time, for what a slow machine has left undone.
@@ -83,6 +87,7 @@ impl Run {
 
     /// Goes on until its time is up, and enough has happened for the checks to mean something.
     fn weather_storms(&mut self) {
+        self.workload.wait_progress(FIRST_RECORDS);
         let mut safe = self.calm(&[]);
         while self.began.elapsed() < self.length {
             safe = self.storm(Kind::ALL.into(), safe);
@@ -118,7 +123,7 @@ impl Run {
 
     /// Waits until the cluster is whole, and returns the offsets below which all replicas agree.
     fn calm(&mut self, victims: &[i32]) -> Ends {
-        let ends = self.workload.wait_progress();
+        let ends = self.workload.wait_progress(RESUMED_RECORDS);
         calm::wait_whole(&mut self.machines, victims, Some(ends));
         note(&format!("the cluster is whole, and its replicas agree below {ends:?}"));
         for node in NODES {
@@ -154,11 +159,11 @@ impl Run {
 
     fn keep_evidence(&self) -> std::io::Result<()> {
         let folder = TempDir::with_prefix("larch-chaos-")?.keep();
-        println!("the history and the brokers' logs are in {}", folder.display());
+        println!("the history and the logs are in {}", folder.display());
         for node in NODES {
             fs::write(folder.join(format!("node-{node}.log")), self.machines.cluster[node].log())?;
         }
-        fs::write(folder.join("history"), self.workload.text())
+        self.workload.save(&folder)
     }
 }
 

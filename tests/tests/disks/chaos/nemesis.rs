@@ -17,26 +17,31 @@ use super::{Ends, note};
 const FAULTS_IN_A_STORM: usize = 9;
 const FAULTS_AT_ONCE: usize = 3;
 const TICK: Duration = Duration::from_millis(100);
-/// How long a fault is kept up beyond its time, while other faults keep it from having its effect.
-const OVERTIME: Duration = Duration::from_secs(12);
+/// How long a fault that has yet to have its effect is kept up beyond its time. That doubles with
+/// each of its kind in a row that was in vain, since the machine may be slow.
+const OVERTIME: Duration = Duration::from_secs(15);
+const DOUBLINGS_MAX: u32 = 3;
 /// How often a fault looks for a target, before it is left to a later storm.
-const TRIES: u32 = 20;
+const TRIES: u32 = 10;
 
 pub struct Nemesis {
     dice: Rng,
     pub counts: BTreeMap<Kind, u64>,
+    in_vain: BTreeMap<Kind, u32>,
 }
 
 struct Active {
     kind: Kind,
     blow: Blow,
     since: Instant,
+    overtime: Duration,
     has_struck: bool,
 }
 
 impl Nemesis {
     pub fn new(seed: u64) -> Nemesis {
-        Nemesis { dice: Rng::with_seed(seed), counts: Kind::ALL.map(|kind| (kind, 0)).into() }
+        let counts = Kind::ALL.map(|kind| (kind, 0)).into();
+        Nemesis { dice: Rng::with_seed(seed), counts, in_vain: BTreeMap::new() }
     }
 
     /// The kinds of fault that have yet to happen.
@@ -72,8 +77,9 @@ impl Nemesis {
                 match (Scene { machines, dice: &mut dice, victims, safe, taken }).strike(kind) {
                     Some(blow) => {
                         note(&format!("+ {kind:?}: {}", blow.what));
-                        let since = Instant::now();
-                        active.push(Active { kind, blow, since, has_struck: false });
+                        let doublings = self.in_vain.get(&kind).copied().unwrap_or(0);
+                        let (since, overtime) = (Instant::now(), OVERTIME * (1 << doublings));
+                        active.push(Active { kind, blow, since, overtime, has_struck: false });
                         next_at = since + Duration::from_millis(dice.u64(..1000));
                     }
                     None if tries > 1 => hand.push_back((kind, dice, tries - 1)),
@@ -92,6 +98,8 @@ impl Nemesis {
     fn end(&mut self, machines: &mut Machines, Active { kind, blow, has_struck, .. }: Active) {
         note(&format!("- {kind:?}: {}{}", blow.what, if has_struck { "" } else { ", in vain" }));
         *self.counts.entry(kind).or_default() += u64::from(has_struck);
+        let in_vain = self.in_vain.entry(kind).or_default();
+        *in_vain = if has_struck { 0 } else { DOUBLINGS_MAX.min(*in_vain + 1) };
         (blow.cure)(machines);
     }
 }
@@ -102,7 +110,7 @@ impl Active {
         if let Some(order) = &mut self.blow.follow_up {
             order.is_done(machines);
         }
-        let overtime = if self.has_struck { Duration::ZERO } else { OVERTIME };
+        let overtime = if self.has_struck { Duration::ZERO } else { self.overtime };
         self.since.elapsed() >= self.blow.lasts + overtime
     }
 }

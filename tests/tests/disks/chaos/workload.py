@@ -13,8 +13,8 @@ import zlib
 
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
 
-TICK_SECONDS = 0.1
-RECORDS_PER_TICK = 20
+TICK_SECONDS = 0.2
+RECORDS_PER_TICK = 40
 # In each topic. The load begins with as many, so that there are soon segments to damage.
 UNACKNOWLEDGED_MAX = 500
 RECORDS_PER_VISIT = 30
@@ -52,6 +52,9 @@ class Writer:
                 "request.timeout.ms": 3000,
                 # Small batches keep several requests in flight after a stall.
                 "batch.num.messages": 20,
+                # A new producer epoch, which can repeat records, shows only in this log.
+                "debug": "eos",
+                "log_level": 7,
             }
         )
         self.sent = 0

@@ -1,16 +1,15 @@
 //! Runs `workload.py`, and gathers its history as it grows.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{fs, io};
 
 use larch_tests::locate::{checkout, python};
 use larch_tests::{Broker, Process, Transport, wait_for_ok};
 
 use super::history::{Event, parse};
 use super::{Ends, PARTITIONS, topic};
-
-/// The records that show a partition to be at work again.
-const PROGRESS: i64 = 50;
 
 pub struct Workload {
     process: Process,
@@ -35,17 +34,20 @@ impl Workload {
 
     /// Takes in the latest events, and asserts that the clients are still at work.
     pub fn watch(&mut self) {
-        assert!(self.process.status().is_none(), "the workload ended: {}", self.process.stderr());
+        if self.process.status().is_some() {
+            self.process.wait().success();
+            panic!("the workload has ended early");
+        }
         self.gather();
     }
 
-    /// Waits until each partition has taken more records, and returns the acknowledged ends.
-    pub fn wait_progress(&mut self) -> Ends {
+    /// Waits until each partition has taken so many more records, and returns the acknowledged ends.
+    pub fn wait_progress(&mut self, records: i64) -> Ends {
         self.watch();
         let before = self.ends;
         wait_for_ok("every partition to take records", || {
             self.watch();
-            let moved = self.ends.iter().zip(before).all(|(&end, before)| end >= before + PROGRESS);
+            let moved = self.ends.iter().zip(before).all(|(&end, before)| end >= before + records);
             moved.then_some(self.ends).ok_or(format!("from {before:?} to {:?}", self.ends))
         })
     }
@@ -57,9 +59,10 @@ impl Workload {
         self.gather();
     }
 
-    /// The history as it was printed.
-    pub fn text(&self) -> Vec<u8> {
-        self.process.stdout()
+    /// Writes the history and the clients' log into a folder.
+    pub fn save(&self, folder: &Path) -> io::Result<()> {
+        fs::write(folder.join("history"), self.process.stdout())?;
+        fs::write(folder.join("clients.log"), self.process.stderr())
     }
 
     fn gather(&mut self) {
