@@ -142,7 +142,9 @@ fn prepare(client: Arc<Client>, frame: Frame) -> Result<Answer, String> {
     let (name, version) = (api.name(), head.version);
     let unserved = || format!("{name} v{version} is not a version that Larch serves");
     match api {
-        Api::ApiVersions if !api.serves(version) => Ok(Box::pin(async move { versions_reply(head) })),
+        Api::ApiVersions if !api.serves(version) => {
+            Ok(Box::pin(async move { versions_reply(head) }))
+        }
         Api::Produce if api.versions().contains(&version) => {
             Err(format!("{name} v{version} carries an old record format; use a newer client"))
         }
