@@ -1,6 +1,6 @@
 //! A node with two directories and one partition, a producer, and what the node owes to it.
 //!
-//! Whenever a test waits, appends go on, and these are checked: no segment is written outside the
+//! Whenever a test waits, appends go on, and these are checked: no segment is appended to outside the
 //! directory that the metadata names, and whichever copy serves has all that was acknowledged.
 
 use std::collections::BTreeMap;
@@ -131,7 +131,10 @@ impl Rig {
         let (ledger, images) = (self.ledger.clone(), broker.controller.subscribe());
         let tester = thread::current().id();
         self.disk.fail_when(move |op, path, _| {
-            let appends = op == Op::Write && path.extension().is_some_and(|it| it == "log");
+            // A directory replays its journal as it opens, before it can know that a copy is old.
+            let replays = thread::current().name() == Some("larch-admin");
+            let appends =
+                op == Op::Write && path.extension().is_some_and(|it| it == "log") && !replays;
             if appends
                 && path.parent().is_some_and(|folder| folder.ends_with("t-0"))
                 && home_in(&images.borrow()).is_some_and(|home| !path.starts_with(home))
@@ -234,11 +237,12 @@ impl Rig {
         replica::leading(self.broker(), &self.broker().image(), "t", 0, None).ok()
     }
 
-    /// The folders in both directories.
+    /// The folders in both directories, but for their journals.
     pub fn folders(&self) -> Vec<String> {
         let within = |dir: &'static str| {
             let entries = self.disk.list(dir.as_ref()).unwrap_or_default().into_iter();
-            entries.filter(|it| it.is_folder).map(move |it| format!("{dir}/{}", it.name))
+            let folders = entries.filter(|it| it.is_folder && it.name != "journal");
+            folders.map(move |it| format!("{dir}/{}", it.name))
         };
         DIRS.into_iter().flat_map(within).collect()
     }
