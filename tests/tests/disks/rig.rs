@@ -8,17 +8,19 @@ use std::thread;
 use std::time::Duration;
 
 use larch_protocol::ErrorCode;
-use larch_tests::raw::headers_in;
+use larch_tests::raw::{Connection, headers_in};
 use larch_tests::{Broker, Larch, LarchBuilder, Transport, wait_until};
 
-use crate::faultfs::{FaultFs, Op};
+use crate::faultfs::{Fault, FaultFs, Op, RuleId};
 use crate::observe::Observe;
-use crate::records::{RECORDS, Refused, append, batch_for, fetch};
+use crate::records::{BATCH, RECORDS, Refused, append, batch_for, fetch, send_batch};
 
 /// A topic of one partition in the directory that gets the faults.
 pub const SICK: &str = "sick";
 /// A topic of one partition in the healthy directory.
 pub const WELL: &str = "well";
+/// A topic for each of the threads on which a directory syncs segments.
+const BUSY: &str = "b0 b1 b2 b3 b4 b5 b6 b7 b8 b9 b10 b11 b12 b13 b14";
 /// The pattern for the segments of [`SICK`].
 pub const SEGMENTS: &str = "sick-0/*.log";
 /// The file in which a light load of small appends is synced.
@@ -102,6 +104,11 @@ impl Setup {
     pub fn topic(mut self, name: &'static str) -> Setup {
         self.topics.push(name);
         self
+    }
+
+    /// Adds the topics that [`Rig::hold_every_sync`] needs.
+    pub fn crowded(self) -> Setup {
+        BUSY.split(' ').fold(self, Setup::topic)
     }
 
     /// Starts the broker, with its topics empty.
@@ -200,6 +207,28 @@ impl Rig {
             assert_ne!(self.state(), "offline");
             asked() >= before + 2
         });
+    }
+
+    /// Has other topics' syncs hang on every thread, so that the next one of `topic` is queued.
+    /// Gives the fault, and the producers that wait.
+    pub fn hold_every_sync(&self, topic: &str) -> (RuleId, Vec<Connection>) {
+        // Saving this start's leader epoch would sync the log on another thread.
+        let written =
+            |path: &str| fs::metadata(self.disk.backing(path)).and_then(|it| it.modified()).ok();
+        wait_until("its epoch", || written(&format!("{topic}-0/epochs")) > written("lock"));
+        let hang = self.disk.inject(Fault::hang(&[Op::Sync], "b*-0/*.log"));
+        let producers = Vec::from_iter(BUSY.split(' ').map(|busy| self.write(busy, 0)));
+        wait_until("every thread to be held", || self.disk.held(hang) >= producers.len());
+        (hang, producers)
+    }
+
+    /// Sends a batch too large for the journal, and waits until it is in its segment.
+    pub fn write(&self, topic: &str, offset: i64) -> Connection {
+        let written = || self.disk.count(&[Op::Write], &format!("{topic}-0/*.log")).bytes;
+        let (mut connection, before) = (self.larch.connect(), written());
+        send_batch(&mut connection, topic, batch_for(offset..offset + BATCH));
+        wait_until("the write", || written() > before + 100_000);
+        connection
     }
 
     /// Asserts that nothing so far takes a directory offline.

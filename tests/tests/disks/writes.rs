@@ -343,33 +343,19 @@ fn a_segment_whose_name_cannot_be_made_durable_acknowledges_nothing() {
 
 #[test]
 fn a_queued_sync_that_meets_a_deleted_topic_offlines_nothing_and_skips_no_other() {
-    // A directory has a thread for each of these and for the first topic, and no more.
-    let busy = "b0 b1 b2 b3 b4 b5 b6 b7 b8 b9 b10 b11 b12 b13".split(' ');
-    let setup = busy.clone().fold(Rig::setup(), |setup, topic| setup.topic(topic));
-    let mut rig = setup.topic("doomed").topic("kept").start();
-    // Saving the epoch of this second start would sync the log on another thread.
-    wait_until("its epoch", || rig.disk.count(&[Op::Rename], "doomed-0/epochs").calls >= 2);
-    let hang = rig.disk.inject(Fault::hang(&[Op::Sync], &format!("{SEGMENTS}|b*-0/*.log")));
-    let write = |topic| {
-        let mut connection = rig.larch.connect();
-        send_batch(&mut connection, topic, batch_for(0..BATCH));
-        let segment = format!("{topic}-0/*.log");
-        wait_until("the write", || rig.disk.count(&[Op::Write], &segment).bytes > 100_000);
-        connection
-    };
-    let (mut first, others) = (write(SICK), Vec::from_iter(busy.map(write)));
-    wait_until("every thread to be held", || rig.disk.held(hang) > others.len());
-    let [mut doomed, mut kept] = ["doomed", "kept"].map(write);
+    let mut rig = Rig::setup().crowded().topic("doomed").start();
+    let (hang, mut busy) = rig.hold_every_sync("doomed");
+    let [mut doomed, mut kept] = ["doomed", SICK].map(|topic| rig.write(topic, 0));
     delete_topic(&rig.larch, "doomed");
     wait_until("the folder to go", || !rig.disk.backing("doomed-0").exists());
     rig.disk.clear(hang);
 
-    assert_eq!([acknowledgement(&mut first), acknowledgement(&mut kept)], [Ok(0); 2]);
+    assert_eq!([acknowledgement(&mut busy[0]), acknowledgement(&mut kept)], [Ok(0); 2]);
     assert!(acknowledgement(&mut doomed).is_err_and(ErrorCode::is_retriable));
     rig.assert_stays_online();
     rig.cut_power_and_restart();
     assert_serves(&rig.larch, SICK, 0..BATCH);
-    assert_serves(&rig.larch, "kept", 0..BATCH);
+    assert_serves(&rig.larch, "b0", 0..BATCH);
 }
 
 #[test]

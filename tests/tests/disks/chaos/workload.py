@@ -40,23 +40,24 @@ def digest(key, value, timestamp, headers):
 
 
 class Writer:
-    """An idempotent producer that never gives a record up."""
+    """An idempotent producer for each partition, which never gives a record up."""
 
     def __init__(self):
-        self.producer = Producer(
-            {
-                **PLAIN,
-                "enable.idempotence": True,
-                "acks": "all",
-                "message.timeout.ms": 0,
-                "request.timeout.ms": 3000,
-                # Small batches keep several requests in flight after a stall.
-                "batch.num.messages": 20,
-                # A new producer epoch, which can repeat records, shows only in this log.
-                "debug": "eos",
-                "log_level": 7,
-            }
-        )
+        settings = {
+            **PLAIN,
+            "enable.idempotence": True,
+            "acks": "all",
+            "message.timeout.ms": 0,
+            "request.timeout.ms": 3000,
+            # Small batches keep several requests in flight after a stall.
+            "batch.num.messages": 20,
+            # A new producer epoch, which can repeat records, shows only in this log.
+            "debug": "eos",
+            "log_level": 7,
+        }
+        # librdkafka takes a new epoch when one partition's batches overtake each other, and then
+        # sends again as new what its other partitions may have stored.
+        self.producers = [Producer(settings) for _ in topics]
         self.sent = 0
         self.waiting = [0 for _ in topics]
         self.ends = [0 for _ in topics]
@@ -67,7 +68,7 @@ class Writer:
         key, value = b"%d" % self.sent, dice.randbytes(dice.randrange(1, 120))
         timestamp, headers = time.time_ns() // 10**6, [("h", dice.randbytes(2))]
         print("sent", partition, self.sent, digest(key, value, timestamp, headers))
-        self.producer.produce(
+        self.producers[partition].produce(
             topics[partition], value, key, 0, self.report, timestamp=timestamp, headers=headers
         )
         self.sent += 1
@@ -164,13 +165,15 @@ def main():
     while not select.select([sys.stdin], [], [], TICK_SECONDS)[0]:
         for _ in range(RECORDS_PER_TICK):
             writer.send(dice.randrange(len(topics)))
-        writer.producer.poll(0)
+        for producer in writer.producers:
+            producer.poll(0)
         tail.read()
         for roamer in roamers:
             roamer.roam(writer.ends)
         sys.stdout.flush()
 
-    writer.producer.flush()
+    for producer in writer.producers:
+        producer.flush()
     while not tail.has_reached(writer.ends):
         tail.read(seconds=TICK_SECONDS)
     last = from_the_start("last", {**PLAIN, "enable.partition.eof": True})

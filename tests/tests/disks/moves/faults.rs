@@ -4,7 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use larch_tests::{Broker, Run, Transport, wait_until};
+use larch_tests::{Run, Transport, wait_until};
 use serde_json::json;
 
 use super::support::*;
@@ -160,26 +160,20 @@ fn a_move_goes_on_after_a_kill_in_mid_copy_or_around_its_renames() {
 #[test]
 fn a_queued_sync_that_meets_a_moved_file_offlines_nothing_and_its_records_are_durable() {
     let target_disk = FaultFs::mount();
-    let mut rig = Rig::setup().topic("ahead").filled();
+    let mut rig = Rig::setup().crowded().filled();
     let target = add_dir(&mut rig, &target_disk.path());
-    let (mut ahead, mut behind) = (rig.larch.connect(), rig.larch.connect());
-
-    // A directory syncs one group at a time, so the second batch's sync queues behind the first's.
-    let hold = rig.disk.inject(Fault::hang(&[Op::Sync], "ahead-0/*.log"));
-    send_batch(&mut ahead, "ahead", batch_for(0..BATCH));
-    rig.disk.wait_hit(hold);
+    let (hold, mut ahead) = rig.hold_every_sync(SICK);
     rig.disk.reset_counts();
-    send_batch(&mut behind, SICK, batch_for(RECORDS..RECORDS + BATCH));
-    wait_until("the write", || rig.disk.count(&[Op::Write], SEGMENTS).bytes > 0);
+    let mut behind = rig.write(SICK, RECORDS);
     assert_eq!(rig.disk.count(&[Op::Sync], SEGMENTS).calls, 0);
 
     begin_move(&rig.larch, SICK, &target);
     wait_only_in(&rig.larch, SICK, &target);
     assert_eq!(acknowledgement(&mut behind), Ok(RECORDS));
     rig.disk.clear(hold);
-    assert_eq!(acknowledgement(&mut ahead), Ok(0));
-    // This is synced no earlier than the group that was queued.
-    append(&rig.larch, "ahead", BATCH..2 * BATCH);
+    assert_eq!(acknowledgement(&mut ahead[0]), Ok(0));
+    // This is synced no earlier than the one that was queued.
+    append(&rig.larch, "b0", BATCH..2 * BATCH);
     rig.assert_stays_online();
 
     target_disk.cut_power();
