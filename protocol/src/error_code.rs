@@ -103,8 +103,13 @@ codes! {
     DUPLICATE_SEQUENCE_NUMBER = 46, false, "the producer's sequence number was seen before";
     INVALID_PRODUCER_EPOCH = 47, false, "the producer's epoch is stale";
     INVALID_TXN_STATE = 48, false, "the transaction's state does not allow this";
+    INVALID_PRODUCER_ID_MAPPING = 49, false, "the transactional id does not have this producer id";
+    INVALID_TRANSACTION_TIMEOUT = 50, false, "the transaction timeout is above the broker's limit";
+    CONCURRENT_TRANSACTIONS = 51, true, "the last transaction is still being ended";
+    TRANSACTION_COORDINATOR_FENCED = 52, false, "a newer coordinator has written a marker";
     TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53, false, "access to the transactional id is denied";
     SECURITY_DISABLED = 54, false, "ACLs are off on this broker";
+    OPERATION_NOT_ATTEMPTED = 55, false, "another part of the request failed";
     KAFKA_STORAGE_ERROR = 56, true, "the partition's log directory is offline or full";
     LOG_DIR_NOT_FOUND = 57, false, "the broker has no such log directory";
     SASL_AUTHENTICATION_FAILED = 58, false, "the login was refused";
@@ -140,11 +145,13 @@ codes! {
     BROKER_ID_NOT_REGISTERED = 102, false, "no broker has this id";
     INCONSISTENT_TOPIC_ID = 103, true, "the topic's id has changed";
     INCONSISTENT_CLUSTER_ID = 104, false, "the node belongs to another cluster";
+    TRANSACTIONAL_ID_NOT_FOUND = 105, false, "no such transactional id";
     FENCED_MEMBER_EPOCH = 110, false, "the member must give up its partitions and join again";
     UNRELEASED_INSTANCE_ID = 111, false, "another member still holds this instance id";
     UNSUPPORTED_ASSIGNOR = 112, false, "the broker has no such assignor";
     STALE_MEMBER_EPOCH = 113, false, "the member's epoch is stale";
     MISMATCHED_ENDPOINT_TYPE = 114, false, "the request was meant for another kind of endpoint";
     UNSUPPORTED_ENDPOINT_TYPE = 115, false, "the kind of endpoint is unknown";
+    TRANSACTION_ABORTABLE = 120, false, "the transaction cannot go on, and must be aborted";
     INVALID_REGULAR_EXPRESSION = 128, false, "the subscription's pattern is not valid";
 }

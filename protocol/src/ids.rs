@@ -70,6 +70,10 @@ number! {
     /// Rises when a producer starts its sequence numbers again.
     ProducerEpoch(u16) as i16
 }
+number! {
+    /// Counts the transactions of one producer id, from 1.
+    TxnSerial(u32) as i32
+}
 
 impl Add<u64> for Offset {
     type Output = Offset;

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::header::TRANSACTIONAL;
 use super::{HEADER_BYTES, Header, ProducerStamp, varint};
 use crate::compression::Codec;
 
@@ -74,15 +75,29 @@ impl BatchBuilder {
     }
 
     /// The finished batch. A broker refuses one without records.
-    pub fn build(mut self, codec: Codec, producer: Option<ProducerStamp>) -> Bytes {
+    pub fn build(self, codec: Codec, producer: Option<ProducerStamp>) -> Bytes {
+        self.seal(0, codec, producer).1
+    }
+
+    /// The finished batch, as part of its producer's transaction.
+    pub fn build_transactional(self, codec: Codec, producer: ProducerStamp) -> Bytes {
+        self.seal(TRANSACTIONAL, codec, Some(producer)).1
+    }
+
+    pub(super) fn seal(
+        mut self,
+        flags: u16,
+        codec: Codec,
+        producer: Option<ProducerStamp>,
+    ) -> (Header, Bytes) {
         self.header.producer = producer;
-        self.header.attributes = codec as u16;
+        self.header.attributes = flags | codec as u16;
         let mut batch = match codec {
             Codec::None => self.bytes,
             _ => pack(&self.bytes[HEADER_BYTES..], codec, None),
         };
         self.header.seal(&mut batch);
-        batch.into()
+        (self.header, batch.into())
     }
 }
 

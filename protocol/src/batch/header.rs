@@ -20,8 +20,8 @@ pub const CHECKED_FROM: usize = CRC_AT + 4;
 
 pub(super) const CODEC_MASK: u16 = 0b111;
 pub(super) const LOG_APPEND_TIME: u16 = 1 << 3;
-const TRANSACTIONAL: u16 = 1 << 4;
-const CONTROL: u16 = 1 << 5;
+pub(super) const TRANSACTIONAL: u16 = 1 << 4;
+pub(super) const CONTROL: u16 = 1 << 5;
 
 /// What an idempotent producer writes on a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

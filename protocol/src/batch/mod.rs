@@ -5,6 +5,7 @@
 
 mod builder;
 mod header;
+mod marker;
 mod records;
 mod thin;
 mod validate;
@@ -15,6 +16,7 @@ use std::sync::MutexGuard;
 
 pub use builder::BatchBuilder;
 pub use header::{CHECKED_FROM, HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
+pub use marker::{Marker, Outcome};
 pub use records::{Headers, Record, Records};
 pub use thin::Thinned;
 pub use validate::{Admitted, Rules, admit};

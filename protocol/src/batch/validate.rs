@@ -53,9 +53,18 @@ pub struct Admitted {
     /// Whether its producer is known to have sent the batch before it. It must then not become
     /// that producer's first in a log, or the earlier one could never be stored.
     pub has_predecessor: bool,
+    /// For a batch that may open a transaction: where the log ended before the coordinator was
+    /// asked whether the partition belongs to it. A marker from there on voids the answer (KIP-890).
+    pub vouched_at: Option<Offset>,
+    /// For a marker that no coordinator sent: the first offset of the one transaction it may end.
+    pub ends_only: Option<Offset>,
 }
 
 impl Admitted {
+    pub(super) fn new(header: Header, bytes: Bytes) -> Admitted {
+        Admitted { header, bytes, has_predecessor: false, vouched_at: None, ends_only: None }
+    }
+
     /// The fixed fields.
     pub fn header(&self) -> &Header {
         &self.header
@@ -89,11 +98,11 @@ pub fn admit(bytes: Bytes, rules: &Rules, now_ms: i64) -> Result<Admitted, Batch
             builder::pack(&body, codec, rules.codec_level)
         }
         _ if header != batch.header => bytes.to_vec(),
-        _ => return Ok(Admitted { header, bytes: bytes.clone(), has_predecessor: false }),
+        _ => return Ok(Admitted::new(header, bytes.clone())),
     };
     check_size(rewritten.len(), rules)?;
     header.seal(&mut rewritten);
-    Ok(Admitted { header, bytes: rewritten.into(), has_predecessor: false })
+    Ok(Admitted::new(header, rewritten.into()))
 }
 
 fn check_size(bytes: usize, rules: &Rules) -> Result<(), BatchError> {
@@ -114,6 +123,8 @@ fn check_header(header: &Header, sent_bytes: usize) -> Result<(), BatchError> {
         "only the broker sets the log append time"
     } else if header.producer.is_some_and(|producer| producer.base_sequence < 0) {
         "an idempotent batch needs a sequence number"
+    } else if header.is_transactional() && header.producer.is_none() {
+        "a transactional batch needs a producer id"
     } else {
         return Ok(());
     }))
