@@ -75,6 +75,21 @@ number! {
     TxnSerial(u32) as i32
 }
 
+impl TxnSerial {
+    const MAX: u32 = i32::MAX as u32;
+
+    /// The one after it. They wrap, so compare them only by [`TxnSerial::is_after`].
+    pub fn next(self) -> TxnSerial {
+        TxnSerial(self.0 % Self::MAX + 1)
+    }
+
+    /// Whether it is a later one than `earlier`, where 0 stands for none.
+    pub fn is_after(self, earlier: TxnSerial) -> bool {
+        let ahead = self.0.wrapping_sub(earlier.0) & Self::MAX;
+        self.0 != 0 && (earlier.0 == 0 || (1..Self::MAX / 2).contains(&ahead))
+    }
+}
+
 impl Add<u64> for Offset {
     type Output = Offset;
 
@@ -201,6 +216,14 @@ mod tests {
         assert_eq!(Offset::from_wire(-1), None);
         assert_eq!(Offset::from_wire(7), Some(Offset(7)));
         assert_eq!(LeaderEpoch::option_to_wire(None), -1);
+    }
+
+    #[test]
+    fn transaction_serials_keep_their_order_as_they_wrap() {
+        let (none, last) = (TxnSerial(0), TxnSerial(i32::MAX as u32));
+        assert_eq!((none.next(), last.next()), (TxnSerial(1), TxnSerial(1)));
+        assert!(last.is_after(none) && last.next().is_after(last));
+        assert!(!last.is_after(last) && !last.is_after(last.next()) && !none.is_after(last));
     }
 
     #[test]

@@ -4,8 +4,8 @@ use bytes::Bytes;
 
 use super::header::{CODEC_MASK, LOG_APPEND_TIME};
 use super::{Batch, BatchError, Header, NO_TIMESTAMP, builder};
-use crate::Offset;
 use crate::compression::Codec;
+use crate::{Offset, TxnSerial};
 
 /// An error names no more records than this.
 const NAMED_MAX: usize = 100;
@@ -53,16 +53,17 @@ pub struct Admitted {
     /// Whether its producer is known to have sent the batch before it. It must then not become
     /// that producer's first in a log, or the earlier one could never be stored.
     pub has_predecessor: bool,
-    /// For a batch that may open a transaction: where the log ended before the coordinator was
-    /// asked whether the partition belongs to it. A marker from there on voids the answer (KIP-890).
-    pub vouched_at: Option<Offset>,
+    /// For a batch that may open a transaction: the one that the coordinator says this partition
+    /// belongs to (KIP-890). A log refuses the batch unless that [`TxnSerial::is_after`] the serial
+    /// of the producer's last marker, since the transaction has then ended meanwhile.
+    pub vouched_for: Option<TxnSerial>,
     /// For a marker that no coordinator sent: the first offset of the one transaction it may end.
     pub ends_only: Option<Offset>,
 }
 
 impl Admitted {
     pub(super) fn new(header: Header, bytes: Bytes) -> Admitted {
-        Admitted { header, bytes, has_predecessor: false, vouched_at: None, ends_only: None }
+        Admitted { header, bytes, has_predecessor: false, vouched_for: None, ends_only: None }
     }
 
     /// The fixed fields.
