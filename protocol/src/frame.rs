@@ -58,10 +58,14 @@ pub fn decode_request<R: KafkaRequest>(frame: Bytes, version: i16) -> Result<R, 
 }
 
 /// Counts the topics and partitions of a Produce, without the memory that decoding them takes:
-/// an entry of a few bytes becomes a few hundred, and this frame alone may be large.
+/// an entry of a few bytes becomes a few hundred, and this frame alone may be large. One that
+/// it counts may still be malformed.
 pub fn count_produce_entries(frame: Bytes, version: i16) -> Result<usize, DecodeError> {
     let version = ApiVersion::new(version);
     let flexible = wire::ProduceRequest::is_flexible(version);
+    if flexible && names_one_partition(&frame).is_some() {
+        return Ok(1);
+    }
     let from = &mut past_header::<wire::ProduceRequest>(frame, version)?;
     let string = if flexible {
         Decoder::read_compact_nullable_string
@@ -84,6 +88,17 @@ pub fn count_produce_entries(frame: Bytes, version: i16) -> Result<usize, Decode
         entries += partitions.max(1);
     }
     Ok(entries)
+}
+
+/// Knows the usual small Produce of a flexible version by its start, which spares decoding it twice.
+fn names_one_partition(frame: &[u8]) -> Option<()> {
+    /// A compact length is one more than it means, and takes one byte below 0x80.
+    const ONE: u8 = 2;
+    let (client_id_bytes, rest) = frame.get(RequestHead::BYTES..)?.split_first_chunk()?;
+    let rest = rest.get(i16::from_be_bytes(*client_id_bytes).max(0) as usize..)?;
+    // No tagged field, no transactional id, acks and timeout, one topic, and its name.
+    let &[0, 0, _, _, _, _, _, _, ONE, name @ 1..0x80, ref rest @ ..] = rest else { return None };
+    (rest.get(usize::from(name) - 1) == Some(&ONE)).then_some(())
 }
 
 fn past_header<R: KafkaRequest>(frame: Bytes, version: ApiVersion) -> Result<Decoder, DecodeError> {

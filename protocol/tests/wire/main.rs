@@ -3,6 +3,7 @@
 mod admission;
 mod any_bytes;
 mod batches;
+mod entries;
 mod fetch_reply;
 mod versions;
 
