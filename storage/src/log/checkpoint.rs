@@ -9,16 +9,11 @@ use super::index::IndexFile;
 use super::location::{INDEX, Location};
 use super::manifest::{Manifest, Mark, Snapshot};
 use super::producers::Producers;
+use super::schedule::{AT_ONCE, Schedule};
 use super::segment::Segment;
 use super::{EpochCache, Log, LogError};
 use crate::IoError;
 use crate::files::{self, Slots};
-
-/// These bound what a start after a crash reads again. Under `page-cache` they also bound how much
-/// one sync has to write, and so how long it takes.
-const SYNCED_BYTES: u64 = 64 << 20;
-const UNSYNCED_BYTES: u64 = 256 << 20;
-const AGE_MS: i64 = 60_000;
 
 /// The owner of a replica's small files.
 pub(super) struct Keeper {
@@ -27,7 +22,7 @@ pub(super) struct Keeper {
     pub(super) manifest: Manifest,
     /// As they are on disk.
     pub(super) epochs: EpochCache,
-    pub(super) saved_ms: i64,
+    pub(super) schedule: Schedule,
 }
 
 /// A log at one moment, ready to be written out.
@@ -73,19 +68,20 @@ impl Log {
     /// Makes a checkpoint if a segment has rolled, or enough bytes or time have gone by.
     pub fn checkpoint_if_due(&self, now_ms: i64) -> Result<(), LogError> {
         let mut keeper = self.keeper.lock();
-        let limit = if self.config().sync_appends { SYNCED_BYTES } else { UNSYNCED_BYTES };
-        let old = now_ms.saturating_sub(keeper.saved_ms) >= AGE_MS;
+        let syncs = self.config().sync_appends;
         match self.unsaved_bytes(&keeper) {
-            Some(bytes) if bytes >= limit || old => self.checkpoint_as(&mut keeper, now_ms),
+            Some(bytes) if keeper.schedule.is_due(bytes, syncs, now_ms) => {
+                self.checkpoint_as(&mut keeper, now_ms)
+            }
             _ => self.save_epochs(&mut keeper),
         }
     }
 
-    /// `None` if the manifest is current, and as much as can be if more than bytes have changed.
+    /// `None` if the manifest is current, and [`AT_ONCE`] if more than bytes have changed.
     fn unsaved_bytes(&self, keeper: &Keeper) -> Option<u64> {
         let (saved, end) = (keeper.manifest.mark(), self.view.read().end);
         if saved.segment != end.segment || self.location.unsaved.load(SeqCst) {
-            return Some(u64::MAX);
+            return Some(AT_ONCE);
         }
         Some(end.position - saved.position).filter(|&bytes| bytes > 0)
     }
@@ -132,7 +128,7 @@ impl Log {
             return saved;
         }
         keeper.accept(picture, &segments);
-        keeper.saved_ms = now_ms;
+        keeper.schedule.saved_ms = now_ms;
         Ok(())
     }
 

@@ -28,6 +28,7 @@ mod region;
 mod repair;
 mod replay;
 mod scan;
+mod schedule;
 mod segment;
 mod staging;
 mod standing;

@@ -19,6 +19,7 @@ use super::location::{INDEX, Location, SEGMENT, is_segment};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
 use super::producers::Producers;
 use super::scan::Found;
+use super::schedule::Schedule;
 use super::segment::Segment;
 use super::swap::settle_drafts;
 use super::tail::Tail;
@@ -68,7 +69,12 @@ impl Log {
         let mut slots = Slots::new(Manifest::NAME);
         slots.store_both(&*location.disk, location.folder(), &manifest)?;
         let derived = Derived::none(generation);
-        let keeper = Keeper { slots, manifest, epochs: EpochCache::default(), saved_ms: now_ms };
+        let keeper = Keeper {
+            slots,
+            manifest,
+            epochs: EpochCache::default(),
+            schedule: Schedule::new(now_ms),
+        };
         Ok(Log::assemble(location, keeper, vec![segment], derived, config))
     }
 
@@ -135,7 +141,8 @@ impl Log {
             replay(&location, &segments, &mut derived, now_ms)?;
             location.unsaved.store(true, SeqCst);
         }
-        let keeper = Keeper { slots, manifest, epochs: saved_epochs, saved_ms: now_ms };
+        let keeper =
+            Keeper { slots, manifest, epochs: saved_epochs, schedule: Schedule::new(now_ms) };
         let log = Log::assemble(location, keeper, segments, derived, config);
         if hints.mark.is_some_and(|mark| mark.generation == listed.generation) {
             log.commit(hints.committed);

@@ -52,7 +52,7 @@ impl Log {
         picture.manifest.history = History::default();
         let plan = Cut { picture, kept: Vec::new(), dropped, end: offset };
         self.carry_out(plan, &mut keeper, &mut producers).map_err(|cause| self.fail(cause))?;
-        keeper.saved_ms = now_ms;
+        keeper.schedule.saved_ms = now_ms;
         self.notify();
         Ok(())
     }
