@@ -112,7 +112,7 @@ impl Workers {
     pub fn spawn(&self, lane: Lane, job: impl FnOnce() + Send + 'static) {
         match lane {
             Lane::Write => self.after_appends(job),
-            Lane::Read => self.read.spawn(job),
+            Lane::Read => self.read.spawn(|| watched::giving_way(job)),
             Lane::Reread => self.reread.spawn(job),
             Lane::Admin => self.admin.spawn(job),
             Lane::Scrub => self.scrub.spawn(job),

@@ -4,8 +4,9 @@
 //! thread that may not wait.
 //!
 //! A sync waits behind all that the device has been asked to read. So while syncs are frequent,
-//! reads are short and the kernel does not read ahead.
+//! reads are short, the kernel does not read ahead, and those for clients rest half of the time.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
@@ -22,6 +23,25 @@ use crate::disk::{Disk, Entry, File, Open, Space};
 /// Syncs are frequent if this many have ended within a second.
 const FREQUENT_SYNCS: usize = 24;
 const SHORT_READ_BYTES: usize = 128 << 10;
+/// A shorter read is a lookup's or a small batch's, and is followed by no rest.
+const BULK_READ_BYTES: usize = 32 << 10;
+const REST_MAX: Duration = Duration::from_millis(5);
+
+thread_local! {
+    static GIVES_WAY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a job that leaves the disk and its core to producers, while syncs are frequent.
+pub(super) fn giving_way(job: impl FnOnce()) {
+    GIVES_WAY.set(true);
+    job();
+    GIVES_WAY.set(false);
+}
+
+/// How long this thread rests after a short read.
+fn rest_after(bytes: usize, took: Duration) -> Option<Duration> {
+    (GIVES_WAY.get() && bytes >= BULK_READ_BYTES).then(|| took.min(REST_MAX))
+}
 
 /// A call that has not returned.
 #[derive(Clone, Debug)]
@@ -193,14 +213,18 @@ impl WatchedFile {
 
 impl File for WatchedFile {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize> {
-        let is_short = self.watch.are_syncs_frequent();
-        let bytes = if is_short { buffer.len().min(SHORT_READ_BYTES) } else { buffer.len() };
-        self.call(Op::Read, Some(position), |file| {
-            if is_short {
-                file.fetch_exactly(position, bytes);
-            }
+        if !self.watch.are_syncs_frequent() {
+            return self.call(Op::Read, Some(position), |file| file.read_at(buffer, position));
+        }
+        let (bytes, began) = (buffer.len().min(SHORT_READ_BYTES), Instant::now());
+        let count = self.call(Op::Read, Some(position), |file| {
+            file.fetch_exactly(position, bytes);
             file.read_at(&mut buffer[..bytes], position)
-        })
+        })?;
+        if let Some(rest) = rest_after(count, began.elapsed()) {
+            std::thread::sleep(rest);
+        }
+        Ok(count)
     }
 
     fn write_at(&self, parts: &[IoSlice<'_>], position: u64) -> io::Result<usize> {
@@ -250,5 +274,21 @@ impl Drop for WatchedFile {
             });
         };
         if pool::may_wait() { close() } else { self.watch.closer.spawn(close) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_bulk_reads_that_give_way_rest_and_never_for_long() {
+        let took = Duration::from_micros(300);
+        giving_way(|| {
+            assert_eq!(rest_after(SHORT_READ_BYTES, took), Some(took));
+            assert_eq!(rest_after(SHORT_READ_BYTES, Duration::from_secs(9)), Some(REST_MAX));
+            assert_eq!(rest_after(4096, took), None);
+        });
+        assert_eq!(rest_after(SHORT_READ_BYTES, took), None);
     }
 }
