@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
-use larch_controller::{Image, Partition, Topic};
+use larch_controller::{Image, Partition};
 use larch_protocol::{ErrorCode, LeaderEpoch, PartitionId, PartitionIndex};
 use larch_storage::log::LogError;
 use larch_storage::workers::Lane;
@@ -197,21 +197,23 @@ pub async fn handed_over(broker: &Broker, source: &Replica, target: &DirRun) {
 pub async fn settled(broker: &Broker, wanted: impl Fn(&str) -> bool) {
     let (mut progress, mut dirs) =
         (broker.replicas.hub.progress.subscribe(), broker.dirs.subscribe());
-    let is_settled = |image: &Image, topic: &Topic| {
-        let settings = TopicSettings::resolve(topic, &broker.topic_defaults);
-        topic.partitions_with_ids().all(|(id, partition)| {
-            let current = |it: Arc<Replica>| it.settings() == settings;
-            partition.replica(broker.node()).is_none()
-                || (is_served(broker, image, id, partition)
-                    && broker.replicas.get(id).is_some_and(current))
-                || is_lost(broker, id, partition)
-        })
-    };
+    // Each replica tells of its progress, so a look at them all every time would cost their square.
+    let mut awaited = Vec::<PartitionId>::new();
     loop {
         let (image, statuses) = (broker.image(), dirs.borrow_and_update().clone());
-        let mut held = statuses.iter().flat_map(|dir| &dir.run).flat_map(|run| run.dir.replicas());
-        if image.topics().filter(|topic| wanted(&topic.name)).all(|topic| is_settled(&image, topic))
-            && held.all(|it| !wanted(&it.topic) || image.topic(it.id.topic).is_some())
+        let settings = |topic| TopicSettings::resolve(topic, &broker.topic_defaults);
+        let has_settled = |id: &mut PartitionId| {
+            image.topic(id.topic).is_none_or(|it| is_settled(broker, &image, *id, settings(it)))
+        };
+        while awaited.pop_if(has_settled).is_some() {}
+        if awaited.is_empty() {
+            for topic in image.topics().filter(|topic| wanted(&topic.name)) {
+                let (ids, settings) = (topic.partitions_with_ids().map(|it| it.0), settings(topic));
+                awaited.extend(ids.filter(|&id| !is_settled(broker, &image, id, settings)));
+            }
+        }
+        let mut held = statuses.iter().flat_map(|dir| &dir.run).flat_map(|run| run.dir.topics());
+        if awaited.is_empty() && held.all(|(id, name)| !wanted(&name) || image.topic(id).is_some())
         {
             return;
         }
@@ -220,4 +222,12 @@ pub async fn settled(broker: &Broker, wanted: impl Fn(&str) -> bool) {
             Ok(()) = dirs.changed() => {}
         }
     }
+}
+
+fn is_settled(broker: &Broker, image: &Image, id: PartitionId, settings: TopicSettings) -> bool {
+    let placed = image.partition(id).filter(|it| it.replica(broker.node()).is_some());
+    placed.is_none_or(|partition| {
+        let is_current = || broker.replicas.get(id).is_some_and(|it| it.settings() == settings);
+        (is_served(broker, image, id, partition) && is_current()) || is_lost(broker, id, partition)
+    })
 }

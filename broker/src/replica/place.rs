@@ -28,7 +28,7 @@ pub fn candidates(image: &Image, node: NodeId, dirs: &[DirStatus]) -> Vec<Candid
         let run = status.run.as_ref()?;
         image.broker(node)?.dir(run.id()).filter(|known| !known.is_offline())?;
         let (spare_bytes, replicas) =
-            (run.threads.workers.room().spare_bytes(), run.dir.replicas().len());
+            (run.threads.workers.room().spare_bytes(), run.dir.replica_count());
         Some(Candidate { id: run.id(), state: status.state, spare_bytes, replicas })
     };
     dirs.iter().filter_map(candidate).collect()

@@ -1,7 +1,8 @@
 //! Makes one directory hold and serve what the metadata says that it should.
 //!
 //! Each pass compares the two from scratch, so a step that fails, or a crash between two steps,
-//! needs no undoing. A replica takes no append until the metadata has recorded its directory.
+//! needs no undoing. It passes over only those topics that were at rest and have not changed since.
+//! A replica takes no append until the metadata has recorded its directory.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use larch_controller::topic_config::TopicSettings;
 use larch_controller::{Image, MoveId, Partition, RecordReplicaDirs, Topic, Update};
-use larch_protocol::{PartitionId, now_ms};
+use larch_protocol::{NodeId, PartitionId, TopicId, now_ms};
 use larch_storage::health::Failure;
 use larch_storage::log::{Log, LogConfig, ReplicaName};
 use larch_storage::workers::Lane;
@@ -29,6 +30,8 @@ pub(super) struct Reconciler<'a> {
     missing: HashSet<PartitionId>,
     /// Replicas whose removal failed, perhaps after the directory had let go of them.
     half_removed: Vec<PartitionId>,
+    /// The topics with which the last pass left nothing to do, as they were then.
+    at_rest: HashMap<TopicId, Arc<Topic>>,
     /// Whether all that this pass set out to do is done.
     finished: bool,
 }
@@ -61,8 +64,13 @@ enum Fate {
 
 impl<'a> Reconciler<'a> {
     pub(super) fn new(broker: &'a Broker, run: &'a Arc<DirRun>) -> Self {
-        let (open, missing, half_removed) = Default::default();
-        Reconciler { broker, run, open, missing, half_removed, finished: true }
+        let (open, missing, half_removed, at_rest) = Default::default();
+        Reconciler { broker, run, open, missing, half_removed, at_rest, finished: true }
+    }
+
+    /// Has the next pass look at every topic, after a change that the metadata does not show.
+    pub(super) fn look_again(&mut self) {
+        self.at_rest.clear();
     }
 
     /// Returns whether it is done, or should be run again shortly.
@@ -72,7 +80,10 @@ impl<'a> Reconciler<'a> {
         let earlier = self.run.dir.arrivals();
         let (image, node) = (self.broker.image(), self.broker.node());
         let (mut here, mut unplaced, mut former) = (Vec::new(), Vec::new(), Vec::new());
-        for topic in image.topics() {
+        self.at_rest.retain(|&id, then| image.topic(id).is_some_and(|now| Arc::ptr_eq(now, then)));
+        let changed =
+            Vec::from_iter(image.topics().filter(|it| !self.at_rest.contains_key(&it.id)));
+        for &topic in &changed {
             let settings = TopicSettings::resolve(topic, &self.broker.topic_defaults);
             for (id, partition) in topic.partitions_with_ids() {
                 let wanted = Wanted { id, topic, partition, settings };
@@ -95,13 +106,19 @@ impl<'a> Reconciler<'a> {
         former.retain(|it| !arriving.contains(&it.id) && self.run.dir.holds(it.id));
         self.open(&former).await;
         self.create(&image, &unplaced).await;
+        if self.finished {
+            let rested = changed.into_iter().filter(|topic| is_at_rest(topic, node));
+            self.at_rest.extend(rested.map(|topic| (topic.id, topic.clone())));
+        }
         self.finished
     }
 
     async fn remove(&mut self, image: &Image) {
         let retried = self.half_removed.iter().filter(|&&id| !self.run.dir.holds(id));
         let mut doomed: Vec<_> = retried.map(|&id| (id, Fate::Delete)).collect();
-        for ReplicaName { id, .. } in self.run.dir.replicas() {
+        let topics = self.run.dir.topics().into_iter().map(|(topic, _)| topic);
+        let changed = topics.filter(|topic| !self.at_rest.contains_key(topic));
+        for id in changed.flat_map(|topic| self.run.dir.replicas_of(topic)) {
             let partition = image.partition(id);
             let fate = match partition.and_then(|it| it.replica(self.broker.node())) {
                 Some(replica) if replica.dir == Some(self.run.id()) => continue,
@@ -128,6 +145,9 @@ impl<'a> Reconciler<'a> {
                 None => Fate::SetAside,
             };
             doomed.push((id, fate));
+        }
+        if doomed.is_empty() && self.half_removed.is_empty() {
+            return;
         }
         let steps = doomed.into_iter().map(|(id, fate)| {
             tasks::unseat(self.broker, id);
@@ -307,16 +327,24 @@ impl<'a> Reconciler<'a> {
         {
             let name = ReplicaName { id: it.id, topic: it.topic.name.clone() };
             let config = log_config(&it.settings);
-            steps.push((it, self.step(move |dir| dir.create_log(&name, config, now_ms()))));
+            let create = move |dir: &LogDir| dir.create_log_unsynced(&name, config, now_ms());
+            steps.push((it, self.step(create)));
         }
         self.take_logs(steps).await;
 
         let made = unplaced.iter().filter(|it| ours.contains(&it.id) && self.is_new(it.id));
         let replicas: Vec<_> = made.map(|it| (it.id, here)).collect();
-        if !replicas.is_empty() {
-            let record = RecordReplicaDirs { sender: broker.sender, replicas };
-            self.finished &= broker.propose(record).await.is_ok();
+        if replicas.is_empty() {
+            return;
         }
+        if self.step(LogDir::sync_names).await.is_none() {
+            // A failed sync is not tried again: the next pass clears them away and makes them anew.
+            replicas.iter().for_each(|(id, _)| drop(self.open.remove(id)));
+            self.finished = false;
+            return;
+        }
+        let record = RecordReplicaDirs { sender: broker.sender, replicas };
+        self.finished &= broker.propose(record).await.is_ok();
     }
 
     async fn take_logs(
@@ -340,6 +368,12 @@ impl<'a> Reconciler<'a> {
         let outcome = run.on(Lane::Admin, move || held.witness().heard(step(&held.dir)).ok());
         async { outcome.await.ok().flatten() }
     }
+}
+
+/// Whether each of a topic's replicas on this broker is in a directory, and stays there.
+fn is_at_rest(topic: &Topic, node: NodeId) -> bool {
+    let mut own = topic.partitions.iter().filter_map(|partition| partition.replica(node));
+    own.all(|it| it.dir.is_some() && !it.wiped && it.moving.is_none() && it.rebuild.is_none())
 }
 
 /// Opens a log. In a directory that has just passed its probe, a segment that cannot be read is

@@ -64,14 +64,16 @@ async fn reconcile(broker: &Broker, run: &Arc<DirRun>) {
     let mut reconciler = Reconciler::new(broker, run);
     loop {
         images.mark_unchanged();
-        dirs.mark_unchanged();
+        if dirs.borrow_and_update().has_changed() {
+            reconciler.look_again();
+        }
         let finished = reconciler.pass().await;
         broker.replicas.hub.progress.send_replace(());
         tokio::select! {
             Ok(()) = images.changed() => {}
-            Ok(()) = dirs.changed() => {}
-            () = run.attention.notified() => {}
-            () = tokio::time::sleep(UPKEEP_EVERY), if !finished => {}
+            Ok(()) = dirs.changed() => reconciler.look_again(),
+            () = run.attention.notified() => reconciler.look_again(),
+            () = tokio::time::sleep(UPKEEP_EVERY), if !finished => reconciler.look_again(),
         }
     }
 }
@@ -151,7 +153,7 @@ async fn confirm_deletions(broker: Arc<Broker>) {
                 Some(run) => {
                     // In this order, since a promotion turns an arrival into a replica.
                     let arriving = run.dir.arrivals().into_iter().map(|(it, _)| it.id.topic);
-                    let held = run.dir.replicas().into_iter().map(|it| it.id.topic);
+                    let held = run.dir.topics().into_iter().map(|(id, _)| id);
                     let present: HashSet<_> = arriving.chain(held).collect();
                     topics.retain(|topic| !present.contains(topic));
                 }

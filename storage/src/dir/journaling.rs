@@ -12,14 +12,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::{Offset, PartitionId};
 
+use super::spread::spread;
 use super::{Held, LogDir};
 use crate::journal::{Journal, Live, Place};
 use crate::log::{Log, LogError, Mark, replay};
 use crate::{IoError, StorageError};
-
-/// Replay gives each of its threads at least this many replicas.
-const REPLICAS_PER_THREAD: usize = 16;
-const REPLAY_THREADS: usize = 16;
 
 /// A journal, and the logs that lean on it.
 #[derive(Debug)]
@@ -172,32 +169,16 @@ impl LogDir {
         let is_due = |id| wanted(id) && (doubt || live.pieces.contains_key(&id));
         let due =
             Vec::from_iter(self.replicas.lock().values().filter(|it| is_due(it.name.id)).cloned());
-        let replay_some = |some: &[Held]| -> Result<(), StorageError> {
-            some.iter().try_for_each(|Held { name, folder, .. }| {
-                let pieces = live.pieces.get(&name.id).map_or(&[][..], Vec::as_slice);
-                let end = replay(&self.location(folder), pieces, doubt, suspects)?;
-                let mut marks = self.marks.lock();
-                marks.replayed.extend((doubt || end.is_some()).then_some(name.id));
-                // Where the marks are lost, more may have been synced than the journal can tell.
-                if let Some(end) = end.filter(|_| !marks.lost) {
-                    marks.offer(name.id, end, Offset(0));
-                }
-                Ok(())
-            })
-        };
-        let mut shares = due.chunks(due.len().div_ceil(REPLAY_THREADS).max(REPLICAS_PER_THREAD));
-        let own = shares.next().unwrap_or_default();
-        std::thread::scope(|scope| {
-            let spawn = |share| {
-                (share, std::thread::Builder::new().spawn_scoped(scope, move || replay_some(share)))
-            };
-            let others = Vec::from_iter(shares.map(spawn));
-            others.into_iter().fold(replay_some(own), |outcome, (share, thread)| {
-                outcome.and(match thread {
-                    Ok(thread) => thread.join().expect("a panic ends the process"),
-                    Err(_) => replay_some(share),
-                })
-            })
+        spread(&due, |Held { name, folder, .. }| {
+            let pieces = live.pieces.get(&name.id).map_or(&[][..], Vec::as_slice);
+            let end = replay(&self.location(folder), pieces, doubt, suspects)?;
+            let mut marks = self.marks.lock();
+            marks.replayed.extend((doubt || end.is_some()).then_some(name.id));
+            // Where the marks are lost, more may have been synced than the journal can tell.
+            if let Some(end) = end.filter(|_| !marks.lost) {
+                marks.offer(name.id, end, Offset(0));
+            }
+            Ok::<_, StorageError>(())
         })?;
         // Once the journal is freed, only the marks can tell a lost group's hole from a torn tail.
         let mut marks = self.marks.lock();

@@ -8,6 +8,7 @@ pub(crate) mod marks;
 mod moves;
 pub(crate) mod names;
 pub(crate) mod scrub;
+mod spread;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
-use larch_protocol::{Offset, PartitionId};
+use larch_protocol::{Offset, PartitionId, PartitionIndex, TopicId};
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Open, Space};
@@ -142,6 +143,33 @@ impl LogDir {
         config: LogConfig,
         now_ms: i64,
     ) -> Result<Arc<Log>, StorageError> {
+        let (folder, log) = self.make_log(name, config, now_ms)?;
+        self.sync_names()?;
+        Ok(self.hold(folder, log))
+    }
+
+    /// As [`LogDir::create_log`], for many that share one [`LogDir::sync_names`]. A power cut before
+    /// that may take the replica away, so it must get no record until then.
+    pub fn create_log_unsynced(
+        &self,
+        name: &ReplicaName,
+        config: LogConfig,
+        now_ms: i64,
+    ) -> Result<Arc<Log>, StorageError> {
+        self.make_log(name, config, now_ms).map(|(folder, log)| self.hold(folder, log))
+    }
+
+    /// Makes the names of its replicas' folders durable.
+    pub fn sync_names(&self) -> Result<(), StorageError> {
+        Ok(sync_folder(&*self.disk, &self.root)?)
+    }
+
+    fn make_log(
+        &self,
+        name: &ReplicaName,
+        config: LogConfig,
+        now_ms: i64,
+    ) -> Result<(PathBuf, Log), StorageError> {
         self.check_mounted()?;
         let folder = self.root.join(name.to_string());
         let create = || self.disk.create_folder(&folder).map_err(Op::Create.on(&folder));
@@ -156,8 +184,7 @@ impl LogDir {
         }
         let generation = Generation::first(now_ms).max(self.generation_given_up.lock().next());
         let log = Log::create(self.location(&folder), name.clone(), generation, config, now_ms)?;
-        sync_folder(&*self.disk, &self.root)?;
-        Ok(self.hold(folder, log))
+        Ok((folder, log))
     }
 
     /// Opens a replica, recovering it as after a crash. A log that it had before must be closed or
@@ -384,6 +411,28 @@ impl LogDir {
         self.replicas.lock().values().map(|held| held.name.clone()).collect()
     }
 
+    /// The topics of those replicas, with their names.
+    pub fn topics(&self) -> Vec<(TopicId, String)> {
+        let replicas = self.replicas.lock();
+        let next = |&(&id, _): &(&PartitionId, &Held)| {
+            let last = PartitionId { index: PartitionIndex(u32::MAX), ..id };
+            replicas.range((Excluded(last), Unbounded)).next()
+        };
+        let firsts = std::iter::successors(replicas.first_key_value(), next);
+        firsts.map(|(id, held)| (id.topic, held.name.topic.clone())).collect()
+    }
+
+    /// Those of one topic.
+    pub fn replicas_of(&self, topic: TopicId) -> Vec<PartitionId> {
+        let [first, last] = [0, u32::MAX].map(|n| PartitionId { topic, index: PartitionIndex(n) });
+        self.replicas.lock().range(first..=last).map(|(&id, _)| id).collect()
+    }
+
+    /// How many it has.
+    pub fn replica_count(&self) -> usize {
+        self.replicas.lock().len()
+    }
+
     /// Whether it has this replica, open or not.
     pub fn holds(&self, id: PartitionId) -> bool {
         self.replicas.lock().contains_key(&id)
@@ -445,16 +494,21 @@ fn find_replicas(
 ) -> Result<BTreeMap<PartitionId, Held>, StorageError> {
     let mut replicas = BTreeMap::new();
     let mut strays = Vec::new();
-    for (folder, kind) in folders {
+    let named = spread::spread(&folders, |(folder, kind)| match kind {
+        Folder::Replica => Slots::<Manifest>::load(disk, folder, Manifest::NAME)
+            .map(|it| it.1.map(|manifest| manifest.replica)),
+        _ => Ok(None),
+    })?;
+    for ((folder, kind), name) in folders.into_iter().zip(named) {
         match kind {
             Folder::Other | Folder::Staging(_) => {}
             Folder::Deleted => remove_tree(disk, &folder)?,
-            Folder::Replica => match Slots::<Manifest>::load(disk, &folder, Manifest::NAME)?.1 {
+            Folder::Replica => match name {
                 None => clear_away(disk, root, &folder, NO_MANIFEST)?,
-                Some(Manifest { replica: name, .. }) if !folder.ends_with(name.to_string()) => {
+                Some(name) if !folder.ends_with(name.to_string()) => {
                     strays.push(Held { name, folder, log: None });
                 }
-                Some(Manifest { replica: name, .. }) => {
+                Some(name) => {
                     replicas.insert(name.id, Held { name, folder, log: None });
                 }
             },

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use larch_protocol::{DirId, Offset};
+use larch_protocol::{DirId, Offset, PartitionId, PartitionIndex};
 use larch_storage::disk::Disk;
 use larch_storage::files::Identity;
 use larch_storage::log::{LogConfig, LogError, Patience, RegionError, ReplicaName};
@@ -101,4 +101,19 @@ fn a_full_volume_is_recovered_and_freed_by_retention() {
     rig.run(&[Retain(10)]);
     assert_eq!(rig.log.positions().start.0, 8);
     rig.assert_goes_on();
+}
+
+#[test]
+fn many_replicas_share_one_sync_and_are_found_again_by_topic() {
+    let rig = Rig::after(2, &[]);
+    let of_second = |index| PartitionId { index: PartitionIndex(index), ..replica(2).id };
+    let second = Vec::from_iter((0..40).map(of_second));
+    for name in second.iter().map(|&id| ReplicaName { id, ..replica(2) }).chain([replica(3)]) {
+        rig.dir.create_log_unsynced(&name, LogConfig::default(), 0).unwrap();
+    }
+    rig.dir.sync_names().unwrap();
+    rig.disk.power_cut();
+    let dir = open_dir(&rig.disk, TINY_CACHES).unwrap();
+    assert_eq!(dir.topics(), [1, 2, 3].map(replica).map(|it| (it.id.topic, it.topic)));
+    assert_eq!((dir.replicas_of(replica(2).id.topic), dir.replica_count()), (second, 42));
 }

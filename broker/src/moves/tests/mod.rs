@@ -4,5 +4,6 @@ mod answers;
 mod faults;
 mod machine;
 mod orders;
+mod placing;
 mod rig;
 mod sweep;
