@@ -30,6 +30,9 @@ const IDLE_PERCENT_MAX: f64 = 2.0;
 /// Producers are under way when the consumer arrives. No turn is shorter than this.
 const HEAD_START: Duration = Duration::from_millis(100);
 
+/// One stall of the disk decides a turn's p99, so that row takes this many times the rounds.
+const LATENCY_ROUNDS_FACTOR: u32 = 3;
+
 const CREATE: &str = "Create";
 const WRITE: &str = "Write to all";
 const IDLE: &str = "Idle";
@@ -46,11 +49,16 @@ pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
     let counts = [plan.partitions / i32::from(GROWTH), plan.partitions];
     let sizes = [plan.restart_mib / u64::from(GROWTH), plan.restart_mib];
     let batch = Work::Batches.batch();
+    // Their folders stay until the end: after many files are removed, ext4 is slow to make others.
+    let mut spent = Vec::new();
     for round in 1..=plan.slow_rounds {
         for (count, case) in order(round, counts.into_iter().zip(partition_cases(plan))) {
             eprintln!("{case}: round {round} of {}", plan.slow_rounds);
-            many_partitions(plan, count, &mut Notes { samples, case: &case })
+            let mut larch = Contender::larch_within(DESCRIPTORS);
+            many_partitions(plan, &mut larch, count, &mut Notes { samples, case: &case })
                 .context(case.clone())?;
+            larch.kill(1);
+            spent.push(larch);
         }
         for (mib, case) in order(round, sizes.into_iter().zip(size_cases(plan))) {
             eprintln!("{case}: round {round} of {}", plan.slow_rounds);
@@ -134,25 +142,29 @@ impl Notes<'_> {
     }
 }
 
-fn many_partitions(plan: &Plan, partitions: i32, notes: &mut Notes) -> Result<()> {
-    let mut larch = Contender::larch_within(DESCRIPTORS);
+fn many_partitions(
+    plan: &Plan,
+    larch: &mut Contender,
+    partitions: i32,
+    notes: &mut Notes,
+) -> Result<()> {
     nix::unistd::sync();
     let began = Instant::now();
-    let mut topic = Topic::spread(&larch, "many", partitions, Durability::Fsync)?;
+    let mut topic = Topic::spread(larch, "many", partitions, Durability::Fsync)?;
     notes.time(CREATE, began.elapsed());
 
     let began = Instant::now();
-    topic.touch(&larch)?;
+    topic.touch(larch)?;
     let took = began.elapsed();
-    topic.check(&larch)?;
+    topic.check(larch)?;
     notes.time(WRITE, took);
 
     // A checkpoint follows the writes after a pause. A broker that never calms down is measured too.
     thread::sleep(plan.turn_time());
     process::settle(&larch.pids(), IDLE_PERCENT_MAX / 100.0, PATIENCE / 2)?;
     notes.value(IDLE, 100.0 * process::cores_used(&larch.pids(), 2 * plan.turn_time())?);
-    notes.memory(MEMORY, &larch)?;
-    restart(&mut larch, &topic, notes)
+    notes.memory(MEMORY, larch)?;
+    restart(larch, &topic, notes)
 }
 
 /// Times a restart until every partition is served, with all that it had acknowledged.
@@ -177,7 +189,7 @@ fn beside_a_consumer(
     // At full speed the journal makes all of its files, each of which holds producers up once.
     new.produce(larch, &Load { rate: None, ..paced.clone() })?;
     let cases = consumer_cases(plan);
-    for round in 1..=plan.rounds {
+    for round in 1..=LATENCY_ROUNDS_FACTOR * plan.rounds {
         for (consumes, case) in order(round, [false, true].into_iter().zip(&cases)) {
             let (notes, folders) = (&mut Notes { samples, case }, old.folders(larch));
             cache::evict(&folders)?;
