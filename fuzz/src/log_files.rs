@@ -110,7 +110,9 @@ fn heal(dir: &LogDir, log: &Arc<Log>) -> Option<()> {
     for _ in 0..2 * BATCHES {
         match repair.step().ok()? {
             Need::Step(_) => {}
-            Need::Batches(wanted) => repair.give_up(wanted.end.min(wanted.start + (1 << 32))),
+            Need::Batches(wanted) => {
+                repair.give_up(wanted.end.min(wanted.start + (1 << 32))).ok()?
+            }
             Need::Finish => return repair.finish(NOW_MS).ok().map(drop),
         }
     }

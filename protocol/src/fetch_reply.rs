@@ -7,7 +7,7 @@ use kafka_wire_core::{BufferTarget, Encoder};
 
 use crate::frame::LENGTH_BYTES;
 use crate::wire::{EncodeError, StrBytes};
-use crate::{ErrorCode, NodeId, Offset, PartitionIndex};
+use crate::{ErrorCode, NodeId, Offset, PartitionIndex, ProducerId};
 
 /// Records that stay where they are until they are sent.
 pub trait Region {
@@ -33,6 +33,14 @@ pub struct TopicReply<R> {
     pub partitions: Vec<PartitionReply<R>>,
 }
 
+/// A read-committed client drops this producer's records from `first` up to its next abort marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub struct AbortedTransaction {
+    pub first: Offset,
+    pub producer: ProducerId,
+}
+
 /// One partition's share of a reply.
 #[derive(Debug)]
 pub struct PartitionReply<R> {
@@ -46,6 +54,8 @@ pub struct PartitionReply<R> {
     pub last_stable_offset: Option<Offset>,
     /// The first offset in the log.
     pub log_start_offset: Option<Offset>,
+    /// The aborted transactions among the records, in order.
+    pub aborted: Vec<AbortedTransaction>,
     /// The replica that the client is to read from instead. Versions before 11 cannot say.
     pub preferred_replica: Option<NodeId>,
     /// `None` goes out as zero bytes, never as null, which some clients cannot read.
@@ -61,6 +71,7 @@ impl<R> PartitionReply<R> {
             high_watermark: None,
             last_stable_offset: None,
             log_start_offset: None,
+            aborted: Vec::new(),
             preferred_replica: None,
             records: None,
         }
@@ -142,7 +153,12 @@ impl Layout<'_> {
         if version >= 5 {
             self.to.write_i64(Offset::option_to_wire(reply.log_start_offset))?;
         }
-        self.length(0)?; // Aborted transactions.
+        self.length(reply.aborted.len())?;
+        for aborted in &reply.aborted {
+            self.to.write_i64(aborted.producer.to_wire())?;
+            self.to.write_i64(aborted.first.to_wire())?;
+            self.no_tags()?;
+        }
         if version >= 11 {
             self.to.write_i32(NodeId::option_to_wire(reply.preferred_replica))?;
         }

@@ -29,6 +29,8 @@ use super::Client;
 use super::topics::Plan;
 use crate::replica::{self, Replica};
 
+/// The isolation level that stops at the last stable offset.
+pub(super) const READ_COMMITTED: i8 = 1;
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const NEWEST_TIMESTAMP: i64 = -3;
@@ -57,7 +59,7 @@ pub async fn list(
         for wanted in &topic.partitions {
             let partition_index = wanted.partition_index;
             let found = match uses[&(&topic.name, partition_index)] {
-                1 => find(&client, &topic.name, wanted, version).await,
+                1 => find(&client, &topic.name, wanted, request.isolation_level, version).await,
                 _ => Err(ErrorCode::INVALID_REQUEST),
             };
             partitions.push(match found {
@@ -82,6 +84,7 @@ async fn find(
     client: &Client,
     topic: &str,
     wanted: &ListOffsetsPartition,
+    isolation_level: i8,
     version: i16,
 ) -> Result<Option<(TimedOffset, Option<LeaderEpoch>)>, ErrorCode> {
     let replica = client.leading(topic, wanted.partition_index, wanted.current_leader_epoch)?;
@@ -93,6 +96,7 @@ async fn find(
         });
     }
     let (end, sides) = (replica.high_watermark(), client.tells_sides_apart);
+    let end = if isolation_level == READ_COMMITTED { replica.log.last_stable(end) } else { end };
     let untimed = |offset| TimedOffset { offset, timestamp: NO_TIMESTAMP };
     let found = match wanted.timestamp {
         LATEST => return Ok(Some((untimed(end), replica.epoch()))),

@@ -195,15 +195,12 @@ impl<'a> Attempt<'a> {
             given_up.extend(lost.clone().filter(|it| !it.is_empty()));
             filled_bytes += found.iter().flat_map(|it| &it.1).map(Patch::size_bytes).sum::<usize>();
             let step = move || {
-                lost.inspect(|lost| repair.give_up(lost.end));
-                let placed = match found {
+                let given_up = lost.map_or(Ok(()), |lost| repair.give_up(lost.end));
+                let placed = given_up.and_then(|()| match found {
                     Some((_, Ok(patch))) => repair.fill(&patch),
-                    Some((wanted, Err(_))) => {
-                        repair.leave(wanted.end);
-                        Ok(())
-                    }
+                    Some((wanted, Err(_))) => repair.leave(wanted.end),
                     None => Ok(()),
-                };
+                });
                 match placed.and_then(|()| repair.step()) {
                     Ok(need) => Ok((repair, need)),
                     Err(error) => {

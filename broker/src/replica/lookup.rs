@@ -34,6 +34,16 @@ impl Replica {
         self.read_by(Log::read_records, offset, limits, tells_sides_apart).await
     }
 
+    /// As [`Replica::read_records`], with the aborted transactions among them.
+    pub async fn read_committed(
+        &self,
+        offset: Offset,
+        limits: ReadLimits,
+        tells_sides_apart: bool,
+    ) -> Result<Slice, ErrorCode> {
+        self.read_by(Log::read_committed, offset, limits, tells_sides_apart).await
+    }
+
     async fn read_by(
         &self,
         read: fn(&Log, Offset, ReadLimits, Patience) -> Result<Slice, ReadError>,
@@ -47,7 +57,7 @@ impl Replica {
             Ok(slice) if !verifies || is_trusted(&slice) => return Ok(slice),
             // Looking into a span costs a read, and nothing that it could find would fit.
             Err(ReadError::WouldWait) if limits.bytes_max == 0 && !limits.at_least_one => {
-                return Ok(Slice { region: None, more: true });
+                return Ok(Slice { more: true, ..Slice::default() });
             }
             Ok(_) | Err(ReadError::WouldWait) => {}
             Err(error) => return Err(self.judge(tells_sides_apart, error)),

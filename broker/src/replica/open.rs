@@ -148,6 +148,9 @@ impl Replica {
             LogError::Sequence(SequenceError::StaleEpoch { .. }) => {
                 ErrorCode::INVALID_PRODUCER_EPOCH
             }
+            LogError::Sequence(
+                SequenceError::NotInTransaction { .. } | SequenceError::InTransaction { .. },
+            ) => ErrorCode::INVALID_TXN_STATE,
             LogError::Sequence(SequenceError::OutOfOrder { .. }) => {
                 ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER
             }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{anyhow, bail};
 use base64::Engine;
-use larch_protocol::batch::{Batch, BatchError, HEADER_BYTES, Header};
+use larch_protocol::batch::{Batch, BatchError, Control, HEADER_BYTES, Header};
 use serde_json::{Value, json};
 
 const DECOMPRESSED_BYTES_MAX: usize = 1 << 30;
@@ -52,6 +52,9 @@ fn dump_segment(mut from: impl Read, json: bool, out: &mut impl Write) -> anyhow
             damaged += 1;
             Vec::new()
         });
+        if let Some(control) = Control::of(&batch.header, &bytes) {
+            line["ends"] = endings(&control);
+        }
         if json {
             line["records"] = records.into();
             writeln!(out, "{line}")?;
@@ -76,7 +79,14 @@ fn describe(header: &Header, position: usize) -> Value {
         "producer_id": header.producer.map(|it| it.id),
         "producer_epoch": header.producer.map(|it| it.epoch),
         "base_sequence": header.producer.map(|it| it.base_sequence),
+        "transactional": header.is_transactional(),
     })
+}
+
+fn endings(control: &Control) -> Value {
+    let serial = if let Control::Marker(marker) = control { Some(marker.serial) } else { None };
+    let ending = |(id, outcome)| json!({ "producer_id": id, "outcome": outcome, "serial": serial });
+    control.endings().map(ending).collect()
 }
 
 fn records_of(batch: &Batch<'_>) -> Result<Vec<Value>, BatchError> {

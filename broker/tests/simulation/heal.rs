@@ -162,10 +162,7 @@ impl World {
                 Need::Step(_) => Ok(()),
                 Need::Batches(wanted) => match world.seek(&it, wanted.clone()) {
                     Some(patch) => repair.fill(&patch),
-                    None => {
-                        repair.leave(wanted.end);
-                        Ok(())
-                    }
+                    None => repair.leave(wanted.end),
                 },
                 Need::Finish => {
                     let finished = repair.finish(world.schedule.wall_ms());

@@ -133,6 +133,11 @@ impl Header {
         self.attributes & CONTROL != 0
     }
 
+    /// Its producer, if it holds records of a transaction.
+    pub fn transaction(&self) -> Option<ProducerStamp> {
+        self.producer.filter(|_| self.is_transactional() && !self.is_control())
+    }
+
     /// The records in `body`, which comes from [`Batch::body`](super::Batch::body).
     pub fn records<'a>(&self, body: &'a [u8]) -> Records<'a> {
         Records::new(self, body)

@@ -4,6 +4,7 @@
 //! without reading the records.
 
 mod builder;
+mod control;
 mod header;
 mod marker;
 mod records;
@@ -15,6 +16,7 @@ use std::borrow::Cow;
 use std::sync::MutexGuard;
 
 pub use builder::BatchBuilder;
+pub use control::Control;
 pub use header::{CHECKED_FROM, HEADER_BYTES, Header, ProducerStamp, STAMP_BYTES};
 pub use marker::{Marker, Outcome};
 pub use records::{Headers, Record, Records};

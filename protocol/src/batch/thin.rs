@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::header::CODEC_MASK;
+use super::header::{CODEC_MASK, TRANSACTIONAL};
 use super::{Batch, BatchError, HEADER_BYTES, Header, NO_TIMESTAMP, Record, builder};
 use crate::{LeaderEpoch, Offset};
 
@@ -56,9 +56,16 @@ impl Header {
     /// The most offsets that one batch can stand for.
     pub const OFFSETS_MAX: u64 = 1 << 31;
 
-    /// This batch without its records.
+    /// This batch, which is `bytes`, as one that counts without a marker.
+    pub fn committed(&self, mut bytes: Vec<u8>) -> (Header, Vec<u8>) {
+        let mut header = Header { attributes: self.attributes & !TRANSACTIONAL, ..*self };
+        header.seal(&mut bytes);
+        (header, bytes)
+    }
+
+    /// This batch without its records, and so outside any transaction.
     pub fn emptied(&self) -> (Header, [u8; HEADER_BYTES]) {
-        let attributes = self.attributes & !CODEC_MASK;
+        let attributes = self.attributes & !(CODEC_MASK | TRANSACTIONAL);
         let (mut header, mut bytes) =
             (Header { record_count: 0, attributes, ..*self }, [0; HEADER_BYTES]);
         header.seal(&mut bytes);

@@ -3,11 +3,13 @@
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages as theirs;
 use kafka_protocol::protocol::{Encodable, HeaderVersion};
-use larch_protocol::fetch_reply::{self, Part, PartitionReply, Region, TopicReply};
+use larch_protocol::fetch_reply::{
+    self, AbortedTransaction, Part, PartitionReply, Region, TopicReply,
+};
 use larch_protocol::versions::Api;
 use larch_protocol::wire::FetchResponse;
-use larch_protocol::wire::fetch_response::{FetchableTopicResponse, PartitionData};
-use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, frame, message};
+use larch_protocol::wire::fetch_response::{self, FetchableTopicResponse, PartitionData};
+use larch_protocol::{ErrorCode, NodeId, Offset, PartitionIndex, ProducerId, frame, message};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -17,6 +19,8 @@ struct Partition {
     error: i16,
     /// The high watermark, the last stable offset and the log start.
     offsets: [i64; 3],
+    /// Each a producer and a first offset.
+    aborted: Vec<(i64, i64)>,
     preferred: i32,
     records: Option<Bytes>,
 }
@@ -47,10 +51,12 @@ fn any_reply() -> impl Strategy<Value = Reply> {
         0..=i32::MAX,
         any::<i16>(),
         [offset.clone(), offset.clone(), offset],
+        vec((0..=i64::MAX, 0..=i64::MAX), 0..3),
         -1..9,
         proptest::option::of(records),
     )
-        .prop_map(|(index, error, offsets, preferred, records)| Partition {
+        .prop_map(|(index, error, offsets, aborted, preferred, records)| Partition {
+            aborted,
             preferred,
             index,
             error,
@@ -83,6 +89,10 @@ impl Reply {
             high_watermark: Offset::from_wire(p.offsets[0]),
             last_stable_offset: Offset::from_wire(p.offsets[1]),
             log_start_offset: Offset::from_wire(p.offsets[2]),
+            aborted: Vec::from_iter(p.aborted.iter().map(|&(id, first)| AbortedTransaction {
+                producer: ProducerId(id as u64),
+                first: Offset(first as u64),
+            })),
             preferred_replica: NodeId::from_wire(p.preferred),
             records: p.records.clone().map(InMemory),
         };
@@ -106,6 +116,10 @@ impl Reply {
     }
 
     fn by_kafka_wire(&self, version: i16) -> Vec<u8> {
+        use fetch_response::AbortedTransaction;
+        let aborted = |&(producer_id, first_offset): &(i64, i64)| {
+            message!(AbortedTransaction { producer_id, first_offset })
+        };
         let partition = |p: &Partition| {
             message!(PartitionData {
                 partition_index: p.index,
@@ -114,7 +128,7 @@ impl Reply {
                 last_stable_offset: p.offsets[1],
                 log_start_offset: p.offsets[2],
                 preferred_read_replica: since(11, version, p.preferred, -1),
-                aborted_transactions: Some(Vec::new()),
+                aborted_transactions: Some(Vec::from_iter(p.aborted.iter().map(aborted))),
                 records: Some(p.records.clone().unwrap_or_default()),
             })
         };
@@ -132,6 +146,11 @@ impl Reply {
     }
 
     fn by_kafka_protocol(&self, version: i16) -> Vec<u8> {
+        let aborted = |&(id, first): &(i64, i64)| {
+            theirs::fetch_response::AbortedTransaction::default()
+                .with_producer_id(id.into())
+                .with_first_offset(first)
+        };
         let partition = |p: &Partition| {
             theirs::fetch_response::PartitionData::default()
                 .with_partition_index(p.index)
@@ -140,7 +159,7 @@ impl Reply {
                 .with_last_stable_offset(p.offsets[1])
                 .with_log_start_offset(p.offsets[2])
                 .with_preferred_read_replica(since(11, version, p.preferred, -1).into())
-                .with_aborted_transactions(Some(Vec::new()))
+                .with_aborted_transactions(Some(p.aborted.iter().map(aborted).collect()))
                 .with_records(Some(p.records.clone().unwrap_or_default()))
         };
         let topics = self.topics.iter().map(|(name, partitions)| {

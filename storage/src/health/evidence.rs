@@ -147,7 +147,7 @@ impl Telling for RewriteError {
         match self {
             RewriteError::Read(error) => error.about_the_disk(),
             RewriteError::Log(error) => error.about_the_disk(),
-            RewriteError::NoRoom => None,
+            RewriteError::NoRoom | RewriteError::EarlierDamage(_) => None,
         }
     }
 }

@@ -4,12 +4,13 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use larch_protocol::batch::{Admitted, Header, STAMP_BYTES};
-use larch_protocol::{LeaderEpoch, ProducerId};
+use larch_protocol::batch::{Admitted, Control, Header, Marker, STAMP_BYTES};
+use larch_protocol::{LeaderEpoch, ProducerId, TxnSerial};
 
 use super::contents::warn_of_damage;
+use super::ledger::ENTRIES_MAX;
 use super::manifest::{Cause, Damage, Mark};
-use super::producers::Producers;
+use super::producers::{ProducerState, Producers};
 use super::scan::Found;
 use super::segment::Segment;
 use super::{Appended, Log, LogError};
@@ -52,6 +53,30 @@ impl Log {
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Result<Vec<Appended>, LogError> {
+        let mut control = Control::of(batches[0].header(), batches[0].bytes());
+        // Followers and recovery know a marker only by its bytes.
+        if let Some(Control::Marker(marker)) = control.take_if(|_| batches[0].ends_only.is_some()) {
+            let marker = Marker { serial: TxnSerial(0), ..marker };
+            let mut unnumbered = marker.batch(batches[0].header().max_timestamp);
+            unnumbered.ends_only = batches[0].ends_only;
+            return self.append_as(&[&unnumbered], Some(Control::Marker(marker)), epoch, now_ms);
+        }
+        self.append_as(
+            if control.is_some() { &batches[..1] } else { batches },
+            control,
+            epoch,
+            now_ms,
+        )
+    }
+
+    /// `control` is what the first batch says.
+    fn append_as(
+        &self,
+        batches: &[&Admitted],
+        control: Option<Control>,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<Vec<Appended>, LogError> {
         let mut producers = self.writer.lock();
         self.check_synced()?;
         let (base_offset, segment_bytes) = {
@@ -59,27 +84,35 @@ impl Log {
             if view.following || view.epochs.latest() != Some(epoch) {
                 return Err(LogError::Fenced(epoch));
             }
+            let stored = match &control {
+                Some(Control::Marker(marker)) => {
+                    producers.check_marker(marker, batches[0].ends_only, &view.transactions)?
+                }
+                _ => producers.check(batches[0], &view.transactions)?,
+            };
+            if let Some(first_copy) = stored {
+                return Ok(vec![first_copy]);
+            }
             (view.end.offset, u64::from(view.config.segment_bytes))
         };
-        if let Some(first_copy) = producers.check(batches[0].header())? {
-            return Ok(vec![first_copy]);
-        }
 
         let first = Header { base_offset, leader_epoch: Some(epoch), ..*batches[0].header() };
         let (segment, mut headers) = (self.segment_for(&first, now_ms)?, vec![first]);
         let mut end = segment.bytes() + first.batch_bytes as u64;
+        let view = self.view.read();
         for batch in &batches[1..] {
             end += batch.bytes().len() as u64;
-            if end > segment_bytes || !producers.continues(&headers, batch.header()) {
+            if end > segment_bytes || !producers.continues(&headers, batch, &view.transactions) {
                 break;
             }
             let base_offset = headers[headers.len() - 1].end_offset();
             headers.push(Header { base_offset, leader_epoch: Some(epoch), ..*batch.header() });
         }
+        drop(view);
         let stamps = Vec::from_iter(headers.iter().map(Header::stamp));
         let parts = stamps.iter().zip(batches);
         let parts = parts.flat_map(|(stamp, batch)| [&stamp[..], &batch.bytes()[STAMP_BYTES..]]);
-        self.write(&mut producers, &segment, &Vec::from_iter(parts), &headers, now_ms)?;
+        self.write(&mut producers, &segment, &Vec::from_iter(parts), &headers, &[control], now_ms)?;
         drop(producers);
         self.notify();
         Ok(headers.iter().map(Appended::of).collect())
@@ -96,7 +129,11 @@ impl Log {
             (view.active().clone(), view.end, view.config)
         };
         let too_large = end.position + header.batch_bytes as u64 > config.segment_bytes.into();
-        let age_ms = now_ms.saturating_sub(segment.contents.read().extent.first_append_ms);
+        let (age_ms, too_large) = {
+            let extent = &segment.contents.read().extent;
+            let has_a_full_ledger = extent.ledger_entries >= ENTRIES_MAX;
+            (now_ms.saturating_sub(extent.first_append_ms), too_large || has_a_full_ledger)
+        };
         let is_due = end.position > 0 && (too_large || age_ms >= config.segment_ms);
         let must_roll = self.location.must_roll.load(SeqCst);
         if must_roll && end.offset == segment.base {
@@ -107,13 +144,15 @@ impl Log {
     }
 
     /// Writes the batches that `headers` describe at the end of the last segment, and shows them
-    /// to readers. The caller holds `writer`, whose contents these producers are.
+    /// to readers. `controls` has what the first of them say, up to the last control batch. The
+    /// caller holds `writer`, whose contents these producers are.
     pub(super) fn write(
         &self,
         producers: &mut Producers,
         segment: &Arc<Segment>,
         parts: &[&[u8]],
         headers: &[Header],
+        controls: &[Option<Control>],
         now_ms: i64,
     ) -> Result<(), LogError> {
         let file = segment.open().map_err(|cause| self.stumble(cause))?;
@@ -122,11 +161,12 @@ impl Log {
 
         // A sync may have failed while this was being written.
         self.check_synced()?;
-        headers.iter().for_each(|header| producers.record(header, now_ms));
         let (mut view, mut contents) = (self.view.write(), segment.contents.write());
         view.keep_recent(parts, self.location.caches.journal.append_bytes);
-        for header in headers {
-            contents.push_written(header, now_ms);
+        for (at, header) in headers.iter().enumerate() {
+            let control = controls.get(at).and_then(Option::as_ref);
+            producers.record(header, control, &mut view.transactions, now_ms);
+            contents.push_written(header, control, now_ms);
             view.end.position += header.batch_bytes as u64;
             (view.end.offset, view.end.epoch) = (header.end_offset(), header.leader_epoch);
             header.leader_epoch.inspect(|&epoch| view.epochs.begin(epoch, header.base_offset));
@@ -137,6 +177,13 @@ impl Log {
     /// Whether the log remembers a batch of this producer.
     pub fn knows_producer(&self, id: ProducerId) -> bool {
         self.writer.lock().knows(id)
+    }
+
+    /// The producers that it remembers, by id.
+    pub fn producers(&self) -> Vec<ProducerState> {
+        let producers = self.writer.lock();
+        let transactions = self.view.read().transactions.clone();
+        producers.states(&transactions)
     }
 
     /// As `check_thawed`, and fails the log if a sync did as one of its descriptors was evicted.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::index::IndexFile;
 use super::location::{INDEX, Location};
 use super::manifest::{Manifest, Mark, Snapshot};
-use super::producers::Producers;
+use super::producers::{ProducerFile, Producers};
 use super::schedule::{AT_ONCE, Schedule};
 use super::segment::Segment;
 use super::{EpochCache, Log, LogError};
@@ -29,7 +29,7 @@ pub(super) struct Keeper {
 pub(super) struct Picture {
     pub(super) manifest: Manifest,
     pub(super) indexes: Vec<IndexFile>,
-    pub(super) producers: Producers,
+    pub(super) senders: ProducerFile,
     pub(super) epochs: EpochCache,
 }
 
@@ -45,7 +45,7 @@ impl Picture {
             files::put(disk, &location.segment_file(index.base, INDEX), index)?;
         }
         let at = self.manifest.mark();
-        files::put(disk, &location.file(Producers::NAME), &snapshot(at, &self.producers))?;
+        files::put(disk, &location.file(ProducerFile::NAME), &snapshot(at, &self.senders))?;
         files::replace(disk, &location.file(EpochCache::NAME), &snapshot(at, &self.epochs))?;
         slots.store_both(disk, location.folder(), &self.manifest)
     }
@@ -117,7 +117,7 @@ impl Log {
         let unsaved = self.location.unsaved.swap(false, SeqCst);
         let (picture, segments) = {
             let mut producers = self.writer.lock();
-            producers.expire(now_ms);
+            producers.expire(&self.view.read().transactions, now_ms);
             self.picture(&producers)
         };
         let saved = self.sync().and_then(|()| {
@@ -152,7 +152,10 @@ impl Log {
                 history: view.history.clone(),
             },
             indexes: view.segments.iter().filter_map(unsaved).collect(),
-            producers: producers.clone(),
+            senders: ProducerFile {
+                producers: producers.clone(),
+                transactions: view.transactions.clone(),
+            },
             epochs: view.epochs.clone(),
         };
         (picture, view.segments.clone())

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use larch_protocol::Offset;
-use larch_protocol::batch::Header;
+use larch_protocol::batch::{Control, Header};
 
 use super::fresh::Fresh;
 use super::index::{Index, IndexFile};
@@ -71,7 +71,9 @@ impl Contents {
     /// Extends the segment by what a scan found at its end.
     pub(crate) fn note(&mut self, found: Found<'_>, now_ms: i64) {
         match found {
-            Found::Batch { position, header } => self.push(position, header, now_ms),
+            Found::Batch { position, header, control } => {
+                self.push(position, header, control, now_ms)
+            }
             Found::Damage(damage) => {
                 self.note_append(now_ms);
                 (self.extent.bytes, self.extent.end) = (damage.bytes.end, damage.offsets.end);
@@ -80,8 +82,16 @@ impl Contents {
         }
     }
 
-    pub(crate) fn push(&mut self, position: u64, header: &Header, now_ms: i64) {
-        self.index.as_mut().expect("a growing segment's index is in memory").push(position, header);
+    pub(crate) fn push(
+        &mut self,
+        position: u64,
+        header: &Header,
+        control: Option<&Control>,
+        now_ms: i64,
+    ) {
+        let index = self.index.as_mut().expect("a growing segment's index is in memory");
+        index.push(position, header, control);
+        self.extent.ledger_entries = index.ledger.entries();
         self.note_append(now_ms);
         let extent = &mut self.extent;
         extent.has_empty_batches |= header.record_count == 0;
@@ -91,9 +101,9 @@ impl Contents {
     }
 
     /// As [`Contents::push`], for a batch that has just been written at the end.
-    pub(super) fn push_written(&mut self, header: &Header, now_ms: i64) {
+    pub(super) fn push_written(&mut self, header: &Header, control: Option<&Control>, now_ms: i64) {
         let place = Place::of_batch(self.extent.bytes, header);
-        self.push(place.bytes.start, header, now_ms);
+        self.push(place.bytes.start, header, control, now_ms);
         self.fresh.note(place.bytes.clone(), now_ms);
         if self.newest.len() == NEWEST_MAX {
             self.newest.pop_front();
@@ -241,6 +251,7 @@ impl Segment {
         let result = read(&index, &self.extent());
         {
             let mut contents = self.contents.write();
+            contents.extent.ledger_entries = index.ledger.entries();
             (contents.index, contents.saved_bytes) = (Some(index), saved_bytes);
         }
         self.offer_index();

@@ -4,10 +4,11 @@ use std::io::IoSlice;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use larch_protocol::batch::Header;
+use larch_protocol::batch::{Control, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
 use super::contents::Contents;
+use super::ledger::Ledger;
 use super::location::{DRAFT, Location};
 use super::manifest::{Cause, Damage, Extent};
 use super::scan::Found;
@@ -49,7 +50,8 @@ impl Draft {
 
     pub fn push(&mut self, header: &Header, bytes: &[u8]) {
         self.close_gap();
-        self.contents.push(self.contents.extent.bytes, header, 0);
+        let control = Control::of(header, bytes);
+        self.contents.push(self.contents.extent.bytes, header, control.as_ref(), 0);
         self.unwritten.extend_from_slice(bytes);
     }
 
@@ -64,6 +66,12 @@ impl Draft {
 
     pub fn size_bytes(&self) -> u64 {
         self.contents.extent.bytes
+    }
+
+    /// Its transactions and its damage.
+    pub fn so_far(&self) -> (&Ledger, &[Damage]) {
+        let index = self.contents.index.as_ref().expect("a draft's index is in memory");
+        (&index.ledger, &self.contents.extent.damage)
     }
 
     /// Leaves a batch out.

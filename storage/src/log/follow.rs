@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use larch_protocol::batch::{self, BatchError, Header};
+use larch_protocol::batch::{self, BatchError, Control, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
 use super::{Log, LogError};
@@ -64,7 +64,8 @@ impl Log {
                     fits
                 };
                 let (now, later) = rest.split_at(rest.iter().take_while(fits).count());
-                self.write(&mut producers, &segment, &[&bytes[..length]], now, now_ms)?;
+                let controls = controls_of(now, bytes);
+                self.write(&mut producers, &segment, &[&bytes[..length]], now, &controls, now_ms)?;
                 (rest, bytes) = (later, &bytes[length..]);
             }
             drop(producers);
@@ -152,6 +153,15 @@ impl Log {
         } else {
             Ok(())
         }
+    }
+}
+
+/// What each of the batches in `bytes` says, or nothing if none is a control batch.
+fn controls_of(headers: &[Header], mut bytes: &[u8]) -> Vec<Option<Control>> {
+    let control = |header: &Header| Control::of(header, bytes.split_off(..header.batch_bytes)?);
+    match headers.iter().any(Header::is_control) {
+        true => headers.iter().map(control).collect(),
+        false => Vec::new(),
     }
 }
 

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use larch_protocol::batch::Header;
+use larch_protocol::batch::{Control, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
+use super::ledger::Ledger;
 use super::manifest::{Cause, Damage, Extent, Generation};
 use crate::files::Format;
 
@@ -92,11 +93,12 @@ pub(crate) fn headers_crc(so_far: u32, header: &Header) -> u32 {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Index {
     pub(crate) spans: Vec<Span>,
+    pub(crate) ledger: Ledger,
 }
 
 impl Index {
     /// Adds the batch at `position`. A segment stays under 4 GiB, so positions fit.
-    pub(crate) fn push(&mut self, position: u64, header: &Header) {
+    pub(crate) fn push(&mut self, position: u64, header: &Header, control: Option<&Control>) {
         let joins = |last: &Span| {
             let bytes = last.bytes();
             (bytes.end, last.end(), last.epoch)
@@ -105,6 +107,11 @@ impl Index {
                 && u32::try_from(header.end_offset() - last.base).is_ok()
         };
         if !self.spans.last().is_some_and(joins) {
+            if let Some(gap) =
+                self.spans.last().map(Span::end).filter(|&it| it < header.base_offset)
+            {
+                self.ledger.note_gap(gap);
+            }
             self.spans.push(Span {
                 base: header.base_offset,
                 offset_count: 0,
@@ -120,6 +127,7 @@ impl Index {
         span.length += header.batch_bytes as u32;
         span.headers_crc = Some(headers_crc(span.headers_crc.unwrap_or(0), header));
         span.max_timestamp = span.max_timestamp.max(header.max_timestamp);
+        self.ledger.note(header, control);
     }
 
     /// The spans that hold `offset` or later ones.
@@ -151,7 +159,7 @@ impl Index {
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        size_of::<Self>() + self.spans.capacity() * size_of::<Span>()
+        size_of::<Self>() + self.spans.capacity() * size_of::<Span>() + self.ledger.memory_bytes()
     }
 }
 

@@ -9,7 +9,7 @@ use super::contents::{Contents, read_index, start_of, walk_durable};
 use super::index::{Index, IndexFile, headers_crc};
 use super::location::{INDEX, Location, SEGMENT, parse_segment_file};
 use super::manifest::{Cause, Damage, Extent, Manifest, Mark, Snapshot};
-use super::producers::Producers;
+use super::producers::ProducerFile;
 use super::scan::Found;
 use super::{EpochCache, tail, trim};
 use crate::StorageError;
@@ -20,7 +20,7 @@ use crate::inspect::{Finding, Problem, decode_as};
 pub(crate) fn decode(bytes: &[u8]) -> Option<Result<Value, Flaw>> {
     decode_as::<Slot<Manifest>>(bytes)
         .or_else(|| decode_as::<IndexFile>(bytes))
-        .or_else(|| decode_as::<Snapshot<Producers>>(bytes))
+        .or_else(|| decode_as::<Snapshot<ProducerFile>>(bytes))
         .or_else(|| decode_as::<Snapshot<EpochCache>>(bytes))
 }
 
@@ -35,7 +35,7 @@ pub(crate) fn verify(
     let mut findings: Vec<_> = slots.flaw(folder, 1).map(flawed).into_iter().collect();
     let Some(manifest) = manifest else { return Ok(findings) };
     if manifest.open.end > Offset(0) {
-        findings.extend(flaw_of::<Producers>(location, Producers::NAME)?.map(flawed));
+        findings.extend(flaw_of::<ProducerFile>(location, ProducerFile::NAME)?.map(flawed));
         findings.extend(flaw_of::<EpochCache>(location, EpochCache::NAME)?.map(flawed));
     }
 
@@ -98,7 +98,7 @@ fn damage_in(
     let mut found = Vec::new();
     walk_durable(location, extent, start_of(extent), true, |item| match item {
         Found::Damage(damage) => found.push(damage),
-        Found::Batch { position, header } => {
+        Found::Batch { position, header, .. } => {
             let at = index.spans.partition_point(|span| span.bytes().end <= position);
             if index.spans.get(at).is_some_and(|span| span.bytes().contains(&position)) {
                 crcs[at] = headers_crc(crcs[at], header);

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use larch_protocol::Offset;
 use larch_protocol::batch::{Batch, Header};
+use larch_protocol::fetch_reply::AbortedTransaction;
 
 use super::Log;
 use super::index::{Index, Span};
@@ -47,6 +48,10 @@ pub struct Slice {
     pub region: Option<Region>,
     /// Whether it stopped short of the end that was asked for, with more to read.
     pub more: bool,
+    /// The offset after the region's last.
+    pub end: Offset,
+    /// What [`Log::read_committed`] has found in the region.
+    pub aborted: Vec<AbortedTransaction>,
 }
 
 /// A record that was found by time.
@@ -212,7 +217,7 @@ impl Log {
         };
         let (from, until) = (first.bytes.start, reach(first.bytes.start));
         if first.bytes.end > until && !limits.at_least_one {
-            return Ok(Slice { region: None, more: true });
+            return Ok(Slice { more: true, ..Slice::default() });
         }
         let fits = |end: Offset, position: u64| allowed(end) && position <= until;
         let mut last = places.take_while(|it| fits(it.end, it.bytes.end)).last().unwrap_or(first);
@@ -227,7 +232,8 @@ impl Log {
             last = Place::of(&span);
         }
         let more = last.end < limit;
-        Ok(Slice { region: Some(Region::new(&segment, from..last.bytes.end)), more })
+        let region = Some(Region::new(&segment, from..last.bytes.end));
+        Ok(Slice { region, more, end: last.end, aborted: Vec::new() })
     }
 
     /// The first record before `limit` whose timestamp is at least `timestamp`.

@@ -110,6 +110,8 @@ pub struct Extent {
     pub rewrites: u32,
     /// Whether any of its batches has no record.
     pub has_empty_batches: bool,
+    /// How many entries its index has about transactions.
+    pub ledger_entries: u32,
     /// Its length.
     pub bytes: u64,
     /// The offset after its last.
@@ -131,6 +133,7 @@ impl Extent {
             born,
             rewrites: 0,
             has_empty_batches: false,
+            ledger_entries: 0,
             bytes: 0,
             end: base,
             max_timestamp: larch_protocol::batch::NO_TIMESTAMP,

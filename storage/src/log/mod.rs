@@ -1,4 +1,4 @@
-//! One replica's log: segments of batches, with the epochs and producers that follow from them.
+//! One replica's log: segments of batches, with the epochs, producers and transactions in them.
 //!
 //! Invariants:
 //! - `start <= end` and `synced <= durable <= end`. Only a truncation lowers any of them.
@@ -19,9 +19,11 @@ mod follow;
 mod fresh;
 mod index;
 pub(crate) mod inspect;
+mod ledger;
 pub(crate) mod location;
 mod lookup;
 mod manifest;
+mod outcomes;
 mod producers;
 mod recover;
 mod region;
@@ -34,6 +36,7 @@ mod staging;
 mod standing;
 mod swap;
 mod tail;
+mod transactions;
 mod trim;
 mod truncate;
 mod verify;
@@ -55,7 +58,7 @@ pub use epochs::EpochCache;
 pub use follow::CopyError;
 pub use lookup::{Patience, ReadError, ReadLimits, Slice, TimedOffset};
 pub use manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName};
-pub use producers::SequenceError;
+pub use producers::{ProducerState, SequenceError};
 pub(crate) use recover::Hints;
 pub use region::{FileReadError, Region, RegionError};
 pub use repair::{Gift, Need, Patch, Repair};
@@ -63,12 +66,14 @@ pub(crate) use replay::replay;
 pub use staging::Staging;
 pub use standing::Standing;
 pub use swap::RewriteError;
+pub use transactions::OpenTransaction;
 
 use crate::{IoError, StorageError, Trouble};
 use checkpoint::Keeper;
 use location::Location;
 use producers::Producers;
 use segment::Segment;
+use transactions::Transactions;
 
 /// A topic's settings, as far as its logs need them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,6 +197,8 @@ struct View {
     /// The last bytes before `end`, or none.
     recent: Vec<u8>,
     epochs: EpochCache,
+    /// Changed only under `writer`, but for what a commit forgets.
+    transactions: Transactions,
     committed: Offset,
     doubted: bool,
     /// Whether it takes a leader's batches rather than producers'.

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use larch_protocol::Offset;
-use larch_protocol::batch::Header;
+use larch_protocol::batch::{Control, Header};
 use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::Keeper;
@@ -17,7 +17,7 @@ use super::compact::History;
 use super::contents::{self, Contents, start_of, walk_durable, warn_of_damage};
 use super::location::{INDEX, Location, SEGMENT, is_segment};
 use super::manifest::{Cause, Damage, Extent, Generation, Manifest, Mark, ReplicaName, Snapshot};
-use super::producers::Producers;
+use super::producers::ProducerFile;
 use super::scan::Found;
 use super::schedule::Schedule;
 use super::segment::Segment;
@@ -135,11 +135,21 @@ impl Log {
             // They were saved after a sync, so only damage can have taken their batches.
             derived = Derived::none(manifest.generation);
             // Left on disk, they would pass for an account of the next batches at those offsets.
-            trim::remove(&location, Producers::NAME)?;
+            trim::remove(&location, ProducerFile::NAME)?;
             trim::remove(&location, EpochCache::NAME)?;
             files::sync_folder(&*location.disk, location.folder())?;
             replay(&location, &segments, &mut derived, now_ms)?;
             location.unsaved.store(true, SeqCst);
+        }
+        // An index may know batches that a scan, or whoever saved the transactions, could not read.
+        let ProducerFile { producers, transactions } = &mut derived.producers.state;
+        let is_damaged = |extent: &Extent| !extent.damage.is_empty();
+        if transactions.revisions != manifest.history.revisions
+            || manifest.extents().any(is_damaged)
+            || segments.iter().any(|segment| is_damaged(&segment.contents.read().extent))
+        {
+            transactions.review(&segments, manifest.start, producers, now_ms)?;
+            transactions.revisions = manifest.history.revisions;
         }
         let keeper =
             Keeper { slots, manifest, epochs: saved_epochs, schedule: Schedule::new(now_ms) };
@@ -173,12 +183,13 @@ impl Log {
         let last = segments.last().expect("a log always keeps one segment").extent();
         let (segment, position, offset) = (last.base, last.bytes, last.end);
         let end = Mark { generation, segment, position, offset, epoch: epochs.latest() };
+        let ProducerFile { producers, transactions } = derived.producers.state;
         Log {
             name: keeper.manifest.replica.clone(),
             location,
             keeper: Mutex::new(keeper),
             syncing: Mutex::default(),
-            writer: Mutex::new(derived.producers.state),
+            writer: Mutex::new(producers),
             view: RwLock::new(View {
                 config,
                 segments,
@@ -188,6 +199,7 @@ impl Log {
                 synced: end,
                 recent: Vec::new(),
                 epochs,
+                transactions,
                 committed: start,
                 doubted,
                 following: false,
@@ -256,7 +268,7 @@ fn reads_again(location: &Location, base: Offset, damage: &Damage) -> bool {
 
 /// The producers and epochs, each as far as it has been brought.
 pub(super) struct Derived {
-    pub(super) producers: Snapshot<Producers>,
+    pub(super) producers: Snapshot<ProducerFile>,
     pub(super) epochs: Snapshot<EpochCache>,
     /// The base offset of the last batch that it saw.
     previous: Option<Offset>,
@@ -278,15 +290,16 @@ impl Derived {
         limit: Option<Offset>,
     ) -> Result<Derived, StorageError> {
         Ok(Derived {
-            producers: load_snapshot(location, Producers::NAME, manifest, limit)?,
+            producers: load_snapshot(location, ProducerFile::NAME, manifest, limit)?,
             epochs: load_snapshot(location, EpochCache::NAME, manifest, limit)?,
             previous: None,
         })
     }
 
-    pub(super) fn observe(&mut self, header: &Header, now_ms: i64) {
+    pub(super) fn observe(&mut self, header: &Header, control: Option<&Control>, now_ms: i64) {
         if header.base_offset >= self.producers.end {
-            self.producers.state.record(header, now_ms);
+            let ProducerFile { producers, transactions } = &mut self.producers.state;
+            producers.record(header, control, transactions, now_ms);
         }
         if let Some(epoch) = header.leader_epoch.filter(|_| header.base_offset >= self.epochs.end) {
             // Where epochs fall, a bit has flipped: in the batch before if that one alone has the
@@ -340,7 +353,7 @@ pub(super) fn replay(
     for segment in segments.iter().filter(|segment| segment.end() > from) {
         let extent = segment.extent();
         walk_durable(location, &extent, start_of(&extent), false, |found| match found {
-            Found::Batch { header, .. } => derived.observe(header, now_ms),
+            Found::Batch { header, control, .. } => derived.observe(header, control, now_ms),
             Found::Damage(damage) => segment.add_damage(damage),
         })?;
     }

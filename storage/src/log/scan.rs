@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use larch_protocol::batch::{CHECKED_FROM, HEADER_BYTES, Header};
+use larch_protocol::batch::{CHECKED_FROM, Control, HEADER_BYTES, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
 use super::manifest::{Cause, Damage};
@@ -24,7 +24,7 @@ pub(crate) struct Cursor {
 }
 
 pub(crate) enum Found<'a> {
-    Batch { position: u64, header: &'a Header },
+    Batch { position: u64, header: &'a Header, control: Option<&'a Control> },
     Damage(Damage),
 }
 
@@ -111,7 +111,11 @@ impl<'a> Scanner<'a> {
             if position > at.position {
                 visit(self.damage(at, Cursor { position, offset: header.base_offset }));
             }
-            visit(Found::Batch { position, header: &header });
+            let control = match header.is_control() {
+                true => Control::of(&header, self.bytes_from(position, header.batch_bytes as u64)?),
+                false => None,
+            };
+            visit(Found::Batch { position, header: &header, control: control.as_ref() });
             bounds.epoch_min = header.leader_epoch;
             at = after(position, &header);
         }
@@ -206,14 +210,14 @@ impl<'a> Scanner<'a> {
     fn bytes_from(&mut self, position: u64, wanted: u64) -> Result<&[u8], IoError> {
         let held = self.window_at..self.window_at + self.window.len() as u64;
         if position < held.start || position + wanted > held.end {
-            self.fill(position)?;
+            self.fill(position, wanted.max(WINDOW_BYTES))?;
         }
         Ok(&self.window[(position - self.window_at) as usize..])
     }
 
-    fn fill(&mut self, from: u64) -> Result<(), IoError> {
+    fn fill(&mut self, from: u64, length: u64) -> Result<(), IoError> {
         let file = self.file.expect("a missing file has no bytes to ask for");
-        let until = self.size.min(from + WINDOW_BYTES);
+        let until = self.size.min(from + length);
         self.window_at = from;
         self.window.resize((until - from) as usize, 0);
         let forgiven = |error: &IoError| self.forgiving && error.trouble() == Trouble::Disk;

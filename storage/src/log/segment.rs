@@ -82,6 +82,10 @@ impl Segment {
         self.contents.read().extent.bytes
     }
 
+    pub(super) fn has_transactions(&self) -> bool {
+        self.contents.read().extent.ledger_entries > 0
+    }
+
     /// The descriptor, if the file is open. Never waits for the disk.
     pub(crate) fn open_now(&self) -> Option<Arc<dyn File>> {
         self.descriptor_used.store(true, SeqCst);

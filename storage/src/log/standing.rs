@@ -56,6 +56,7 @@ impl Log {
         let mut view = self.view.write();
         let (before, after) = (view.committed, offset.min(view.end.offset));
         view.committed = before.max(after);
+        view.transactions.commit(after);
         (after > before).then(|| self.stir()).is_some()
     }
 

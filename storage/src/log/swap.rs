@@ -28,6 +28,10 @@ pub enum RewriteError {
     Log(#[from] LogError),
     #[error("the volume has no room for a new copy of a segment")]
     NoRoom,
+    #[error(
+        "it holds transactions, so the damage at offset {0} must be repaired or discarded first"
+    )]
+    EarlierDamage(Offset),
 }
 
 /// The right to write drafts. A truncation ends it, since it may take records that a pass counts
@@ -143,6 +147,7 @@ impl Log {
         manifest.sealed.splice(at..at + sources.len(), [contents.extent.clone()]);
         // Another replica may have given records that this one had compacted away.
         repaired_from.inspect(|&offset| manifest.history.truncate(offset));
+        manifest.history.revise(repaired_from.is_some());
         // Either copy may name the draft by now, and only recovery can tell.
         keeper.slots.store_both(disk, folder, &manifest).map_err(|cause| self.fail(cause))?;
         keeper.manifest = manifest;

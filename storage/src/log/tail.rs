@@ -186,13 +186,15 @@ impl<'a> Tail<'a> {
             ground,
             |found| {
                 let found = match found {
-                    Found::Batch { position, header } if self.has_a_wrong_epoch(header) => {
+                    Found::Batch { position, header, .. } if self.has_a_wrong_epoch(header) => {
                         Found::Damage(Damage::of_batch(position, header))
                     }
                     found => found,
                 };
                 match &found {
-                    Found::Batch { header, .. } => self.derived.observe(header, self.now_ms),
+                    Found::Batch { header, control, .. } => {
+                        self.derived.observe(header, *control, self.now_ms)
+                    }
                     Found::Damage(damage) => {
                         warn_of_damage(location, base, damage);
                         location.unsaved.store(true, SeqCst);

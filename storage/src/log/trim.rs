@@ -81,6 +81,9 @@ impl Log {
 
         let mut manifest = Manifest { start, ..keeper.manifest.clone() };
         manifest.sealed.retain(|extent| extent.base >= first_kept);
+        // No repair will bring back a marker that was lost there.
+        let passes_damage = self.damage().first().is_some_and(|it| it.offsets.start < start);
+        manifest.history.revise(passes_damage);
         let location = &*self.location;
         let stored = keeper.slots.store_both(&*location.disk, location.folder(), &manifest);
         stored.map_err(|cause| self.stumble(cause))?;
@@ -89,11 +92,14 @@ impl Log {
 
         let dropped: Vec<_> = {
             let mut view = self.view.write();
-            view.start = start;
+            (view.start, view.history) = (start, keeper.manifest.history.clone());
             view.epochs.trim(start);
             view.segments.extract_if(.., |segment| segment.base < first_kept).collect()
         };
         dropped.iter().for_each(|segment| segment.retire());
+        if passes_damage {
+            self.review_transactions(now_ms)?;
+        }
         self.notify();
         tracing::info!(replica = %self.name, segments = dropped.len(), "removed the records before offset {start}");
         if !dropped.is_empty() {

@@ -9,9 +9,10 @@ use larch_protocol::Offset;
 
 use super::checkpoint::{Keeper, Picture};
 use super::contents::{Contents, merge, start_of, walk_durable};
+use super::index::Index;
 use super::location::{INDEX, INDEX_DRAFT, SEGMENT, parse_segment_file};
 use super::manifest::{Damage, Extent, Manifest};
-use super::producers::Producers;
+use super::producers::{ProducerFile, Producers};
 use super::recover::{Derived, replay};
 use super::scan::{Cursor, Found};
 use super::segment::Segment;
@@ -49,7 +50,7 @@ impl Log {
         let (mut picture, dropped) = self.picture(&Producers::default());
         (picture.indexes, picture.epochs, picture.manifest.start) =
             (Vec::new(), EpochCache::default(), offset);
-        picture.manifest.history = History::default();
+        (picture.manifest.history, picture.senders) = (History::default(), ProducerFile::default());
         let plan = Cut { picture, kept: Vec::new(), dropped, end: offset };
         self.carry_out(plan, &mut keeper, &mut producers).map_err(|cause| self.fail(cause))?;
         keeper.schedule.saved_ms = now_ms;
@@ -82,10 +83,14 @@ impl Log {
             if unknown.map(|segment| segment.bytes()).sum::<u64>() <= REPLAY_BYTES_MAX {
                 derived.epochs.end = end;
                 replay(location, &kept, &mut derived, now_ms)?;
-                picture.producers = derived.producers.state;
+                picture.senders.producers = derived.producers.state.producers;
             } else {
-                picture.producers.undo_past(end);
+                picture.senders.producers.undo_past(end);
             }
+        }
+        let ProducerFile { producers: remaining, transactions } = &mut picture.senders;
+        if transactions.truncate(end) {
+            transactions.review(&kept, picture.manifest.start, remaining, now_ms)?;
         }
         picture.epochs.truncate(end);
         self.carry_out(Cut { picture, kept, dropped, end }, keeper, producers)?;
@@ -129,11 +134,12 @@ impl Log {
         kept.push(Segment::create(location, end, generation)?);
         sync_folder(&*location.disk, location.folder())?;
 
-        *producers = picture.producers.clone();
+        *producers = picture.senders.producers.clone();
         {
             let mut view = self.view.write();
             [view.end, view.durable, view.synced] = [picture.manifest.mark(); 3];
             (view.start, view.epochs) = (picture.manifest.start, picture.epochs.clone());
+            view.transactions = picture.senders.transactions.clone();
             view.history = picture.manifest.history.clone();
             view.compacted_everywhere = view.compacted_everywhere.min(end);
             (view.segments, view.committed) = (kept.clone(), view.committed.min(end));
@@ -156,12 +162,29 @@ struct Cut {
 /// A segment's contents without the batch that holds `offset`, or any after it. Damaged offsets
 /// before it stay: they may be committed, and a log that ended sooner could lead without them.
 fn shorten(segment: &Arc<Segment>, offset: Offset) -> Result<Contents, StorageError> {
-    let (mut index, extent) =
-        segment.with_index(|index, extent| (index.clone(), extent.clone()))?;
-
     // Whole spans stay as they are; only the one that is cut is read again.
+    let mut contents = reread(segment, offset, offset)?;
+    let ledger = segment.with_index(|index, _| index.ledger.clone())?;
+    let Some(ledger) = ledger.before(contents.extent.end) else {
+        return reread(segment, segment.base, offset);
+    };
+    contents.extent.ledger_entries = ledger.entries();
+    contents.index.as_mut().expect("it has just been made").ledger = ledger;
+    Ok(contents)
+}
+
+/// Keeps the spans that end by `kept_end`, and reads the batches from there that end by `offset`.
+/// Its ledger knows only those that it has read.
+fn reread(
+    segment: &Arc<Segment>,
+    kept_end: Offset,
+    offset: Offset,
+) -> Result<Contents, StorageError> {
+    let (mut index, extent) = segment.with_index(|index, extent| {
+        (Index { spans: index.spans.clone(), ..Index::default() }, extent.clone())
+    })?;
     let cut_span = index.from(offset).first().copied();
-    index.spans.retain(|span| span.end() <= offset);
+    index.spans.retain(|span| span.end() <= kept_end);
     let from = index.spans.last().map_or(start_of(&extent), |span| Cursor {
         position: span.bytes().end,
         offset: span.end(),
@@ -171,6 +194,7 @@ fn shorten(segment: &Arc<Segment>, offset: Offset) -> Result<Contents, StorageEr
         bytes: from.position,
         end: from.offset,
         max_timestamp: index.spans.iter().map(|span| span.max_timestamp).max().unwrap_or(-1),
+        ledger_entries: 0,
         damage: Vec::new(),
         ..extent
     };

@@ -11,6 +11,7 @@ use larch_protocol::{ErrorCode, NodeId, Offset, PartitionId, PartitionIndex};
 use larch_storage::log::{ReadLimits, Slice};
 
 use super::session::{Session, Wanted, is_urgent};
+use crate::api::offsets::READ_COMMITTED;
 use crate::api::{Client, Records};
 use crate::heal::{self, Outlook};
 use crate::replica::{self, Replica};
@@ -25,6 +26,7 @@ pub(super) struct Round<'a> {
     version: i16,
     /// The client's, if it would rather read from a replica there (KIP-392).
     rack: Option<&'a str>,
+    reads_committed: bool,
     bytes_max: usize,
     /// Whether the controller has confirmed the metadata, if it was asked to.
     is_current: Option<bool>,
@@ -53,6 +55,7 @@ impl<'a> Round<'a> {
             image: client.broker.image(),
             version,
             rack: Some(request.rack_id.as_str()).filter(|rack| !rack.is_empty()),
+            reads_committed: request.isolation_level == READ_COMMITTED,
             bytes_max: (request.max_bytes.max(0) as usize).min(REPLY_BYTES_MAX),
             is_current: None,
             bytes: 0,
@@ -137,32 +140,43 @@ impl<'a> Round<'a> {
             reply.preferred_replica = self.nearer_replica(partition);
         }
 
+        let high_watermark = replica.high_watermark();
+        let last_stable = replica.log.last_stable(high_watermark);
         let limits = ReadLimits {
-            end: replica.high_watermark(),
+            end: if self.reads_committed { last_stable } else { high_watermark },
             bytes_max: wanted.bytes_max.min(self.bytes_max.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
         };
-        let Slice { region, more } = match reply.preferred_replica {
-            Some(_) => Slice::default(),
-            None => match replica.read_records(offset, limits, self.client.tells_sides_apart).await
-            {
-                // Clients try again on this code, and give up on the other.
-                Err(ErrorCode::CORRUPT_MESSAGE)
-                    if heal::outlook(&self.client.broker, id, offset) != Outlook::Lost =>
-                {
-                    return Err(ErrorCode::KAFKA_STORAGE_ERROR);
-                }
-                read => read?,
-            },
+        let sides = self.client.tells_sides_apart;
+        let read = match reply.preferred_replica {
+            Some(_) => Ok(Slice::default()),
+            None if self.reads_committed => replica.read_committed(offset, limits, sides).await,
+            None => replica.read_records(offset, limits, sides).await,
+        };
+        let Slice { region, more, aborted, .. } = match read {
+            // Clients try again on this code, and give up on the other.
+            Err(ErrorCode::CORRUPT_MESSAGE) if self.may_heal(replica, offset) => {
+                return Err(ErrorCode::KAFKA_STORAGE_ERROR);
+            }
+            read => read?,
         };
         self.bytes += region.as_ref().map_or(0, |region| region.len());
         if more && region.is_none() {
             self.starved.get_or_insert(id);
         }
-        (reply.high_watermark, reply.last_stable_offset) = (Some(limits.end), Some(limits.end));
+        (reply.high_watermark, reply.last_stable_offset) =
+            (Some(high_watermark), Some(last_stable));
+        reply.aborted = aborted;
         reply.log_start_offset = Some(replica.log.positions().start);
         reply.records = region.map(|region| Records { region, dir: replica.dir.clone() });
         Ok(more)
+    }
+
+    /// Whether the damage that stops a read may be repaired. It lies ahead if it hides a marker.
+    fn may_heal(&self, replica: &Replica, offset: Offset) -> bool {
+        let next = replica.log.damage().into_iter().find(|it| it.offsets.end > offset);
+        let damaged = next.map_or(offset, |it| it.offsets.start.max(offset));
+        heal::outlook(&self.client.broker, replica.log.name().id, damaged) != Outlook::Lost
     }
 
     /// An in-sync follower in the client's rack, unless this broker is in it too.

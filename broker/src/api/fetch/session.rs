@@ -60,8 +60,8 @@ pub(super) struct Wanted {
 struct Entry {
     wanted: Wanted,
     watched: bool,
-    /// The high watermark and the start that the client was last told.
-    told: Option<[Option<Offset>; 2]>,
+    /// The high watermark, last stable offset and start that the client was last told.
+    told: Option<[Option<Offset>; 3]>,
 }
 
 impl Session {
@@ -217,7 +217,7 @@ impl Session {
         let mut topics: Vec<TopicReply<Records>> = Vec::new();
         for (key, reply) in std::mem::take(&mut self.replies) {
             let Some(entry) = self.entries.get_mut(&key) else { continue };
-            let offsets = [reply.high_watermark, reply.log_start_offset];
+            let offsets = [reply.high_watermark, reply.last_stable_offset, reply.log_start_offset];
             let is_news = entry.told.replace(offsets) != Some(offsets);
             if !(is_news || is_urgent(&reply) || reply.records.is_some()) {
                 continue;

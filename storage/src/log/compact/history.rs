@@ -11,8 +11,10 @@ const PASSES_MAX: usize = 16;
 pub struct History {
     /// Where each pass ended, and the broker's clock then. Offsets rise.
     passes: Vec<(Offset, i64)>,
-    /// The first tombstone that the last pass kept.
+    /// The first tombstone or marker that the last pass kept.
     pub(super) oldest_tombstone: Option<Offset>,
+    /// How often damage has been repaired, given up or trimmed. Each may open or end transactions.
+    pub(in crate::log) revisions: u32,
 }
 
 impl History {
@@ -40,6 +42,10 @@ impl History {
             let closest = (1..PASSES_MAX).min_by_key(stretch).expect("there are many");
             self.passes.remove(closest);
         }
+    }
+
+    pub(in crate::log) fn revise(&mut self, does: bool) {
+        self.revisions = self.revisions.wrapping_add(does.into());
     }
 
     pub(in crate::log) fn truncate(&mut self, end: Offset) {

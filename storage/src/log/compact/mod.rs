@@ -4,7 +4,9 @@
 //! reaches. Then it writes the segments up to there anew, and swaps each in.
 //!
 //! Invariants:
-//! - Only segments that are checkpointed and committed are read or replaced.
+//! - Only segments that are checkpointed and below the last stable offset are read or replaced.
+//! - A pass drops aborted records, and takes the others out of their transactions. So a marker is
+//!   needed only by replicas that have not compacted past it, and goes as a tombstone does.
 //! - Offsets stay contiguous: an empty batch stands for each run of dropped ones within an epoch.
 //!   So recovery and followers check a compacted log like any other, and no epoch loses its start.
 //! - Until a swap is in the manifest, a failure costs only the draft.
@@ -13,17 +15,18 @@ mod history;
 mod keys;
 mod plan;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use larch_protocol::Offset;
-use larch_protocol::batch::{Batch, Record, Thinned};
+use larch_protocol::batch::{Batch, Header, Record, Thinned};
+use larch_protocol::{Offset, ProducerId};
 
 pub use history::History;
 pub use plan::CompactionConfig;
 
 use super::draft::Draft;
-use super::lookup::{DECOMPRESSED_BYTES_MAX, ReadError};
+use super::ledger::{ENTRIES_MAX, Fate};
+use super::lookup::{DECOMPRESSED_BYTES_MAX, Patience, ReadError};
 use super::segment::Segment;
 use super::swap::{Lease, RewriteError};
 use super::verify::Run;
@@ -61,9 +64,9 @@ struct Sieve {
     start: Offset,
     /// Every key from the last pass's end up to here is in `keys`. Later records all stay.
     noted_end: Offset,
-    /// Tombstones before this go.
+    /// Tombstones and markers before this go.
     purge_end: Offset,
-    /// The batches that idempotence remembers. They stay, even if empty.
+    /// The batches that idempotence remembers. They stay, even if empty, and so do the markers.
     remembered: BTreeSet<Offset>,
     oldest_tombstone: Option<Offset>,
 }
@@ -83,11 +86,47 @@ impl Sieve {
         record.value.is_some() || offset >= self.purge_end
     }
 
-    fn thin(&mut self, batch: &Batch<'_>) -> Option<Thinned> {
-        match batch.header.is_control() {
-            true => Some(Thinned::Whole),
-            false => batch.thin(DECOMPRESSED_BYTES_MAX, |record| self.keeps(record)).ok(),
+    fn thin(&mut self, batch: &Batch<'_>, aborted: &Aborted) -> Option<Thinned> {
+        let (header, offset) = (&batch.header, batch.header.base_offset);
+        if header.is_control() {
+            if (self.purge_end..self.noted_end).contains(&offset) {
+                self.oldest_tombstone.get_or_insert(offset);
+            }
+            let stays = offset >= self.purge_end || self.remembered.contains(&offset);
+            return Some(if stays { Thinned::Whole } else { Thinned::Nothing });
         }
+        if aborted.holds(header) {
+            return Some(Thinned::Nothing);
+        }
+        let (header, bytes) = match batch.thin(DECOMPRESSED_BYTES_MAX, |it| self.keeps(it)).ok()? {
+            Thinned::Whole if header.is_transactional() => header.committed(batch.bytes().to_vec()),
+            Thinned::Part(part, bytes) if header.is_transactional() => part.committed(bytes),
+            thinned => return Some(thinned),
+        };
+        Some(Thinned::Part(header, bytes))
+    }
+}
+
+/// The aborted transactions in the rest of a segment: the end of each, by producer and first offset.
+struct Aborted(BTreeMap<(ProducerId, Offset), Offset>);
+
+impl Aborted {
+    /// Fails if the outcome of any transaction there is not known.
+    fn find(log: &Log, segment: &Arc<Segment>, from: Offset) -> Result<Aborted, ReadError> {
+        let hidden = log.hidden_in(segment, from..segment.end(), Patience::Wait)?;
+        match hidden.iter().find(|it| matches!(it.fate, Fate::Unknown | Fate::Open)) {
+            Some(stretch) => Err(log.undecided(stretch)),
+            None => {
+                Ok(Aborted(hidden.iter().map(|it| ((it.producer, it.first), it.end)).collect()))
+            }
+        }
+    }
+
+    fn holds(&self, header: &Header) -> bool {
+        header.transaction().is_some_and(|stamp| {
+            let mut begun = self.0.range((stamp.id, Offset(0))..=(stamp.id, header.base_offset));
+            begun.next_back().is_some_and(|(_, &end)| header.base_offset < end)
+        })
     }
 }
 
@@ -126,12 +165,14 @@ impl Compaction {
         let (mut read_bytes, mut is_full) = (0, false);
         if let Some(segment) = self.segments.iter().find(|segment| segment.end() > self.cursor) {
             let sieve = &mut self.sieve;
+            let aborted = Aborted::find(&self.log, segment, self.cursor.max(sieve.start))?;
             (self.cursor, read_bytes) = read_step(segment, self.cursor, |batch| {
                 if is_full || batch.header.end_offset() <= sieve.noted_end {
                     return Some(());
                 }
                 let (_turn, body) = batch.body_in_turn(DECOMPRESSED_BYTES_MAX).ok()?;
-                for record in batch.header.records(&body).filter(|_| !batch.header.is_control()) {
+                let counts = !batch.header.is_control() && !aborted.holds(&batch.header);
+                for record in batch.header.records(&body).filter(|_| counts) {
                     let Record { offset, key, .. } = record.ok()?;
                     let key = key.filter(|_| offset >= sieve.noted_end);
                     if key.is_some_and(|key| !sieve.keys.note(key, offset)) {
@@ -153,13 +194,14 @@ impl Compaction {
     /// Joins the first segments if they fit into one. Retention takes a segment whole, so where it
     /// goes by age, only those are joined that could have been written as one.
     fn begin_group(&mut self) -> Result<(), RewriteError> {
-        let (config, mut bytes) = (self.log.config(), 0);
+        let (config, mut bytes, mut entries) = (self.log.config(), 0, 0u32);
         let span_max_ms = config.retention_ms.map_or(i64::MAX, |it| it.min(config.segment_ms));
         let since_ms = self.segments.first().map_or(0, |first| first.extent().first_append_ms);
         let fits = |segment: &&Arc<Segment>| {
             bytes += segment.bytes();
             let span_ms = segment.extent().last_append_ms.saturating_sub(since_ms);
-            bytes <= config.segment_bytes.into() && span_ms <= span_max_ms
+            entries = entries.saturating_add(segment.extent().ledger_entries);
+            bytes <= config.segment_bytes.into() && span_ms <= span_max_ms && entries <= ENTRIES_MAX
         };
         let count = self.segments.iter().take(JOINED_MAX).take_while(fits).count();
         self.phase = Phase::Probing;
@@ -176,10 +218,11 @@ impl Compaction {
     fn sift(&mut self) -> Result<usize, RewriteError> {
         let at = self.segments.partition_point(|segment| segment.end() <= self.cursor);
         let (segment, sieve) = (self.segments[at].clone(), &mut self.sieve);
+        let aborted = Aborted::find(&self.log, &segment, self.cursor.max(sieve.start))?;
         let mut would_change = false;
         let read_bytes;
         (self.cursor, read_bytes) = read_step(&segment, self.cursor, |batch| {
-            let (header, thinned) = (&batch.header, sieve.thin(batch)?);
+            let (header, thinned) = (&batch.header, sieve.thin(batch, &aborted)?);
             let remembered = sieve.remembered.contains(&header.base_offset);
             match (&mut self.phase, thinned) {
                 (Phase::Copying(draft, _), Thinned::Whole) => draft.push(header, batch.bytes()),

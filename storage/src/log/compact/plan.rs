@@ -5,7 +5,7 @@ use std::sync::Arc;
 use larch_protocol::Offset;
 
 use super::keys::Keys;
-use super::{Compaction, Phase, Sieve};
+use super::{Aborted, Compaction, Phase, Sieve};
 use crate::log::segment::Segment;
 use crate::log::swap::Lease;
 use crate::log::trim::newest_ms;
@@ -64,6 +64,19 @@ impl Log {
         Ok(())
     }
 
+    /// No segment that ends by this has a transaction whose outcome may lie in damage.
+    fn decided_end(&self) -> Offset {
+        let Some(damage) = self.damage().into_iter().next() else { return Offset(u64::MAX) };
+        let (start, dirty) = {
+            let view = self.view.read();
+            (view.start, view.segments_past(view.history.end()).to_vec())
+        };
+        let stops = |segment: &&Arc<Segment>| {
+            segment.end() > damage.offsets.start || Aborted::find(self, segment, start).is_err()
+        };
+        dirty.iter().find(stops).map_or(damage.offsets.start, |segment| segment.base)
+    }
+
     pub(super) fn note_pass(
         &self,
         lease: Lease,
@@ -91,13 +104,15 @@ impl Compaction {
         let config = log.config().compaction?;
         let keeper = log.keeper.lock();
         let lease = Some(log.lease()).filter(|lease| !lease.is_a_repairs())?;
+        let decided_end = log.decided_end();
         let view = log.view.read();
+        let stable_end = view.last_stable(view.committed).min(decided_end);
         let is_cleanable = |segment: &&Arc<Segment>| {
             let extent = &segment.contents.read().extent;
             let is_young = now_ms.saturating_sub(newest_ms(extent)) < config.lag_min_ms;
             // A tombstone must not go while an older value may lie in a range that is passed over.
             extent.base < keeper.manifest.open.base
-                && extent.end <= view.committed
+                && extent.end <= stable_end
                 && extent.damage.is_empty()
                 && !(is_young && config.lag_min_ms > 0)
         };

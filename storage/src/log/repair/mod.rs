@@ -5,12 +5,13 @@
 //! - What nobody gives stays damaged. Only [`Repair::give_up`] drops a record.
 
 mod patch;
+mod settle;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use larch_protocol::batch::{HEADER_BYTES, Header};
+use larch_protocol::batch::{Control, HEADER_BYTES, Header};
 use larch_protocol::{LeaderEpoch, Offset};
 
 pub use patch::{Gift, Patch};
@@ -21,6 +22,7 @@ use super::manifest::Cause;
 use super::producers::Producers;
 use super::segment::Segment;
 use super::swap::Lease;
+use super::transactions::Transactions;
 use super::verify::Run;
 use super::{Log, LogError, ReadError, RewriteError};
 
@@ -104,7 +106,7 @@ impl Repair {
             if end > standing.start && cursor < standing.committed {
                 return Ok(Need::Batches(cursor..end.min(standing.committed)));
             }
-            self.leave(end);
+            self.leave(end)?;
             return Ok(Need::Step(0));
         }
         let later_damage = extent.damage.iter().map(|it| it.offsets.start).find(|&it| it > cursor);
@@ -129,21 +131,24 @@ impl Repair {
         if self.draft.size_bytes() + patch.size_bytes() as u64 + extent.bytes > u32::MAX.into() {
             return Err(RewriteError::NoRoom);
         }
-        self.leave(start);
+        self.leave(start)?;
         self.mended_from.get_or_insert(start);
         let mut rest = &patch.bytes[..];
         for header in &patch.headers {
             if let Some(epoch) = header.leader_epoch.filter(|&it| Some(it) > self.epoch) {
                 self.epoch_starts.push((epoch, header.base_offset));
             }
-            self.producers.record(header, extent.last_append_ms);
-            self.push(header, rest.split_off(..header.batch_bytes).expect("it holds its batches"));
+            let bytes = rest.split_off(..header.batch_bytes).expect("it holds its batches");
+            // The ledgers will tell which transactions are open.
+            let (control, unused) = (Control::of(header, bytes), &mut Transactions::default());
+            self.producers.record(header, control.as_ref(), unused, extent.last_append_ms);
+            self.push(header, bytes);
         }
         Ok(())
     }
 
     /// Leaves the offsets before `end` damaged, unless they have been trimmed.
-    pub fn leave(&mut self, end: Offset) {
+    pub fn leave(&mut self, end: Offset) -> Result<(), RewriteError> {
         if end <= self.turn.0.positions().start {
             return self.blank(end);
         }
@@ -162,14 +167,15 @@ impl Repair {
             self.draft.push_damage(offsets, &kept.unwrap_or_else(|| vec![0; HEADER_BYTES]));
             self.cursor = end;
         }
+        Ok(())
     }
 
     /// Puts empty batches in the place of the offsets before `end`, which readers then pass over.
-    pub fn give_up(&mut self, end: Offset) {
+    pub fn give_up(&mut self, end: Offset) -> Result<(), RewriteError> {
         if self.cursor < end {
             self.mended_from.get_or_insert(self.cursor);
-            self.blank(end);
         }
+        self.blank(end)
     }
 
     /// Swaps the new file in, unless it mends nothing. Returns whether it did.
@@ -187,6 +193,7 @@ impl Repair {
         let mut keeper = log.keeper.lock();
         log.check_lease(*lease)?;
         log.writer.lock().absorb(producers);
+        log.review_transactions(now_ms)?;
         for (epoch, offset) in epoch_starts {
             log.view.write().epochs.learn(epoch, offset);
         }
@@ -202,16 +209,24 @@ impl Repair {
         self.turn.0.discard_drafts(self.turn.1)
     }
 
-    fn blank(&mut self, end: Offset) {
+    fn blank(&mut self, end: Offset) -> Result<(), RewriteError> {
+        let mut endings = if self.cursor < end { self.endings(end)? } else { Vec::new() };
         let epochs = self.turn.0.epochs();
         while self.cursor < end {
             let start = self.cursor;
             let epoch = epochs.epoch_at(start).max(self.epoch).unwrap_or_default();
+            if !endings.is_empty() {
+                let (header, bytes) = Control::settlement(&endings, start, Some(epoch));
+                self.push(&header, &bytes);
+                endings.clear();
+                continue;
+            }
             let next_epoch = epochs.starts().iter().map(|it| it.1).find(|&next| next > start);
             let until = end.min(next_epoch.unwrap_or(end)).min(start + Header::OFFSETS_MAX);
             let (header, bytes) = Header::filler(start..until, Some(epoch));
             self.push(&header, &bytes);
         }
+        Ok(())
     }
 
     fn push(&mut self, header: &Header, bytes: &[u8]) {

@@ -51,7 +51,12 @@ fn lost(log: &Log) -> Vec<u64> {
 }
 
 /// Repairs each damaged segment from one donor, and returns how many bytes that gave.
-fn repair(log: &Arc<Log>, donor: &Log, gives_up: bool, now_ms: i64) -> Result<usize, RewriteError> {
+pub fn repair(
+    log: &Arc<Log>,
+    donor: &Log,
+    gives_up: bool,
+    now_ms: i64,
+) -> Result<usize, RewriteError> {
     let mut given_bytes = 0;
     for damage in log.damage() {
         let mut repair = Repair::begin(log, damage.offsets.start, now_ms)?;
@@ -63,8 +68,8 @@ fn repair(log: &Arc<Log>, donor: &Log, gives_up: bool, now_ms: i64) -> Result<us
                         given_bytes += bytes.len();
                         repair.fill(&log.check_patch(wanted.clone(), &bytes).unwrap())?;
                     }
-                    _ if gives_up => repair.give_up(wanted.end),
-                    _ => repair.leave(wanted.end),
+                    _ if gives_up => repair.give_up(wanted.end)?,
+                    _ => repair.leave(wanted.end)?,
                 }
                 Ok(need)
             });
