@@ -90,7 +90,7 @@ struct Sent {
     stored: Appended,
 }
 
-/// A marker, with the highest epoch and serial of the markers up to it.
+/// A marker, with the highest epoch and the latest serial of the markers up to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Marked {
     at: Offset,
@@ -116,7 +116,7 @@ impl Producers {
             (false, None) => return sequence,
             (false, Some(_)) => return Err(SequenceError::InTransaction { id }),
             (true, Some(open)) => open.epoch == epoch,
-            (true, None) => batch.vouched_at.is_some(),
+            (true, None) => batch.vouched_for.is_some(),
         };
         match belongs && !self.is_overtaken(id, batch) {
             true => sequence,
@@ -139,7 +139,7 @@ impl Producers {
                 Err(SequenceError::NotInTransaction { id })
             };
         }
-        let last = self.last_marker(id).filter(|last| serial <= last.serial);
+        let last = self.last_marker(id).filter(|last| !serial.is_after(last.serial));
         Ok(last.map(|last| Appended { base: last.at, end: last.at + 1, append_time_ms: None }))
     }
 
@@ -172,9 +172,9 @@ impl Producers {
         }
     }
 
-    /// Whether a marker has come since the coordinator was asked about the batch (KIP-890).
+    /// Whether the transaction that the coordinator vouched for has ended since (KIP-890).
     fn is_overtaken(&self, id: ProducerId, batch: &Admitted) -> bool {
-        batch.vouched_at.is_some_and(|asked| self.after_last_marker(id).0 > asked)
+        batch.vouched_for.is_some_and(|serial| !serial.is_after(self.after_last_marker(id).1))
     }
 
     /// Whether a batch is sure to be new and in order once those in `before`, which hold no marker,
@@ -349,7 +349,8 @@ impl Producer {
 
     fn mark(&mut self, mut new: Marked) {
         if let Some(last) = self.markers.last() {
-            (new.epoch, new.serial) = (new.epoch.max(last.epoch), new.serial.max(last.serial));
+            new.epoch = new.epoch.max(last.epoch);
+            new.serial = if new.serial.is_after(last.serial) { new.serial } else { last.serial };
         }
         if self.markers.len() == MARKERS_KEPT {
             self.markers.remove(0);
