@@ -1,17 +1,15 @@
 //! What the parts of a running broker share.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use larch_controller::topic_config::TopicDefaults;
 use larch_controller::{Controller, Image, Partition, Proposal, Rejection, Sender};
-use larch_protocol::{NodeId, PartitionId, ProducerId};
+use larch_protocol::{NodeId, PartitionId};
 
 use crate::config::Config;
 use crate::dirs::Dirs;
-use crate::groups::Coordinator;
 use crate::http::status::Board;
 use crate::login::Logins;
 use crate::metrics::Metrics;
@@ -20,6 +18,7 @@ use crate::net::peers::Dialer;
 use crate::net::{Addresses, Budget, Certificates};
 use crate::quotas::Quotas;
 use crate::replica::{self, Replicas};
+use crate::{groups, transactions};
 
 /// How long the broker waits for the controller where no client has said.
 pub const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
@@ -35,7 +34,8 @@ pub struct Broker {
     pub dirs: Dirs,
     pub replicas: Replicas,
     pub moves: Moves,
-    pub groups: Coordinator,
+    pub groups: groups::Coordinator,
+    pub transactions: transactions::Coordinator,
     pub budget: Arc<Budget>,
     pub addresses: Addresses,
     pub certificates: Certificates,
@@ -45,8 +45,6 @@ pub struct Broker {
     pub dialer: Option<Dialer>,
     pub quotas: Quotas,
     pub metrics: Arc<Metrics>,
-    /// What is left of the last block that the controller gave.
-    pub producer_ids: tokio::sync::Mutex<Range<ProducerId>>,
     /// Registered and recovered, and not stopping.
     pub ready: AtomicBool,
 }

@@ -20,8 +20,10 @@ mod quotas;
 mod rebuild;
 mod replica;
 mod replication;
+mod shards;
 mod supervisor;
 pub mod tools;
+mod transactions;
 mod waiting;
 mod watching;
 

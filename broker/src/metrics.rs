@@ -178,6 +178,11 @@ pub async fn render(broker: &Broker) -> String {
     gauge("partitions", "Partitions that need attention", partitions(broker));
     gauge("rebuilds", "New copies that rebuilds are filling here", one(rebuilds(broker)));
     gauge("partition_end_offset", "High watermarks of the partitions led here", ends(broker));
+    gauge(
+        "transaction_age_seconds",
+        "How long the oldest transaction has been open, in the partitions led here",
+        vec![(Labels::new(), crate::transactions::oldest_open_seconds(broker))],
+    );
     gauge("group_members", "Members of the groups coordinated here", groups.members);
     gauge("group_committed_offset", "Offsets that those groups have committed", groups.committed);
     gauge("group_lag", "Records after those offsets, where a replica here can tell", groups.lag);

@@ -11,7 +11,9 @@ use anyhow::Context;
 use larch_controller::{
     BootstrapUser, Controller, FORMAT_VERSION, Options, Proposal, RegisterBroker,
 };
-use larch_protocol::{ErrorCode, ProducerId};
+use larch_coordinator::groups::Groups;
+use larch_coordinator::transactions::Transactions;
+use larch_protocol::ErrorCode;
 use larch_storage::disk::{Disk, RealDisk};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -23,7 +25,7 @@ use crate::dirs::{self, Setup};
 use crate::metrics::Metrics;
 use crate::moves::{self, Moves};
 use crate::net::{self, Budget, Certificates, Listener};
-use crate::{groups, http, login, replica, replication, supervisor};
+use crate::{groups, http, login, replica, replication, shards, supervisor, transactions};
 
 /// Clients wait this long in the backlog for recovery, and after that get retriable errors.
 const RECOVERY_GRACE: Duration = Duration::from_secs(2);
@@ -146,7 +148,7 @@ pub(crate) async fn start(
         status: Default::default(),
         dialer,
         quotas: Default::default(),
-        producer_ids: (ProducerId(0)..ProducerId(0)).into(),
+        transactions: Default::default(),
         ready: false.into(),
         config,
         controller,
@@ -160,7 +162,9 @@ pub(crate) async fn start(
     background.spawn(replication::run(broker.clone()));
     background.spawn(moves::run(broker.clone()));
     background.spawn(crate::rebuild::run(broker.clone()));
-    background.spawn(groups::run(broker.clone()));
+    background.spawn(shards::run::<Groups>(broker.clone()));
+    background.spawn(shards::run::<Transactions>(broker.clone()));
+    background.spawn(transactions::sweep(broker.clone()));
     background.spawn(http::status::run(broker.clone()));
     Ok((broker, listeners))
 }

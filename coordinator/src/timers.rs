@@ -33,6 +33,10 @@ impl<K: Clone + Ord> Timers<K> {
         self.by_time.first().map(|&(at, _)| at)
     }
 
+    pub fn soonest_first(&self) -> impl Iterator<Item = &K> {
+        self.by_time.iter().map(|(_, key)| key)
+    }
+
     /// Takes the earliest that is due.
     pub fn take_due(&mut self, now: Instant) -> Option<K> {
         let (_, key) = self.by_time.first().filter(|&&(at, _)| at <= now)?.clone();

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use larch_coordinator::Now;
-use larch_coordinator::groups::{Caller, Groups, Record, Settings, Store, Waiter};
+use larch_coordinator::Waiter;
+use larch_coordinator::groups::{Caller, Groups, Record, Settings, Store};
 use larch_protocol::wire::join_group_request::JoinGroupRequestProtocol;
 use larch_protocol::wire::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,

@@ -10,6 +10,7 @@ mod log_files;
 mod logins;
 mod metadata_files;
 mod peers;
+mod transactions;
 
 use std::path::PathBuf;
 

@@ -3,6 +3,11 @@
 /// The longest legal name.
 pub const LENGTH_MAX: usize = 249;
 
+/// The topic that keeps groups and their offsets.
+pub const OFFSETS: &str = "__consumer_offsets";
+/// The topic that keeps transactional ids.
+pub const TRANSACTIONS: &str = "__transaction_state";
+
 /// Why a topic name is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
@@ -35,7 +40,7 @@ pub fn check(name: &str) -> Result<(), BadTopicName> {
 /// or write to it.
 pub fn is_internal(name: &str) -> bool {
     name.starts_with(['_', '.'])
-        && matches!(name.replace('.', "_").as_str(), "__consumer_offsets" | "__transaction_state")
+        && matches!(name.replace('.', "_").as_str(), OFFSETS | TRANSACTIONS)
 }
 
 #[cfg(test)]

@@ -75,9 +75,6 @@ pub(super) async fn admit(
         true => batch::admit(records, &rules, now_ms())?,
         false => admit_compressed(records, rules).await?,
     };
-    if batch.header().is_transactional() {
-        return Err(Refusal::new(ErrorCode::INVALID_TXN_STATE, "Larch has no transactions yet"));
-    }
     batch.has_predecessor = follows;
     broker.metrics.produce_bytes.inc_by(batch.bytes().len() as u64);
     Ok((replica, batch))

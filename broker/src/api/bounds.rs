@@ -40,6 +40,13 @@ bounds! {
     OffsetForLeaderEpochRequest => PARTITIONS, |it| nested(&it.topics, |topic| topic.partitions.len());
     DeleteRecordsRequest => PARTITIONS, |it| nested(&it.topics, |topic| topic.partitions.len());
     OffsetCommitRequest => PARTITIONS, |it| nested(&it.topics, |topic| topic.partitions.len());
+    TxnOffsetCommitRequest => PARTITIONS, |it| nested(&it.topics, |topic| topic.partitions.len());
+    AddPartitionsToTxnRequest => PARTITIONS, |it| {
+        nested(&it.v3_and_below_topics, |topic| topic.partitions.len())
+    };
+    DescribeProducersRequest => PARTITIONS, |it| {
+        nested(&it.topics, |topic| topic.partition_indexes.len())
+    };
     OffsetDeleteRequest => PARTITIONS, |it| nested(&it.topics, |topic| topic.partitions.len());
     OffsetFetchRequest => PARTITIONS, |it| {
         let of_groups = nested(&it.groups, |group| {
@@ -63,6 +70,7 @@ bounds! {
     FindCoordinatorRequest => NAMES, |it| it.coordinator_keys.len();
     DescribeGroupsRequest => NAMES, |it| it.groups.len();
     ConsumerGroupDescribeRequest => NAMES, |it| it.group_ids.len();
+    DescribeTransactionsRequest => NAMES, |it| it.transactional_ids.len();
     DeleteGroupsRequest => NAMES, |it| it.groups_names.len();
     ConsumerGroupHeartbeatRequest => NAMES, |it| it.subscribed_topic_names.as_ref().map_or(0, Vec::len);
     SyncGroupRequest => NAMES, |it| it.assignments.len();
@@ -93,6 +101,10 @@ bounds! {
     SaslHandshakeRequest => ;
     SaslAuthenticateRequest => ;
     InitProducerIdRequest => ;
+    AddOffsetsToTxnRequest => ;
+    EndTxnRequest => ;
+    WriteTxnMarkersRequest => ;
+    ListTransactionsRequest => ;
     HeartbeatRequest => ;
     ListGroupsRequest => ;
     DescribeClusterRequest => ;

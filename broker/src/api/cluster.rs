@@ -5,7 +5,9 @@ use std::sync::Arc;
 use larch_controller::{Image, Listener};
 use larch_protocol::frame::RequestHead;
 use larch_protocol::versions::Api;
-use larch_protocol::wire::api_versions_response::ApiVersion;
+use larch_protocol::wire::api_versions_response::{
+    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
+};
 use larch_protocol::wire::describe_cluster_response::DescribeClusterBroker;
 use larch_protocol::wire::{
     ApiVersionsRequest, ApiVersionsResponse, DescribeClusterRequest, DescribeClusterResponse,
@@ -26,18 +28,39 @@ fn range(api: &Api) -> ApiVersion {
     message!(ApiVersion { api_key: api.key(), min_version, max_version })
 }
 
-fn advertised() -> ApiVersionsResponse {
-    message!(ApiVersionsResponse { api_keys: Api::ALL.iter().map(range).collect() })
+fn advertised(version: i16) -> ApiVersionsResponse {
+    let mut response =
+        message!(ApiVersionsResponse { api_keys: Api::ALL.iter().map(range).collect() });
+    if version >= 3 {
+        let (name, level) = (|| "transaction.version".into(), 2);
+        response.supported_features = vec![message!(SupportedFeatureKey {
+            name: name(),
+            min_version: level,
+            max_version: level
+        })];
+        response.finalized_features = vec![message!(FinalizedFeatureKey {
+            name: name(),
+            min_version_level: level,
+            max_version_level: level
+        })];
+        // Clients take features only from a higher epoch than the last, and start at -1.
+        response.finalized_features_epoch = 0;
+    }
+    response
 }
 
-pub async fn api_versions(_: Arc<Client>, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
-    advertised()
+pub async fn api_versions(
+    _: Arc<Client>,
+    _: ApiVersionsRequest,
+    version: i16,
+) -> ApiVersionsResponse {
+    advertised(version)
 }
 
 /// Answers an ApiVersions of any version from its head alone, which takes no login.
 pub fn versions_reply(head: RequestHead) -> Reply {
     if Api::ApiVersions.serves(head.version) {
-        return encode(head, &advertised());
+        return encode(head, &advertised(head.version));
     }
     // One that is too new gets the one layout that every client reads (KIP-511).
     let (error_code, api_keys) = (ErrorCode::UNSUPPORTED_VERSION.0, vec![range(&Api::ApiVersions)]);

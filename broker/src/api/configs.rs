@@ -21,7 +21,6 @@ use larch_protocol::{ErrorCode, message, topic_name};
 use super::topics::{Plan, owned};
 use super::{Client, throttle, verdict};
 use crate::broker::Broker;
-use crate::groups;
 
 pub(super) const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -187,7 +186,7 @@ async fn alter(
     for (kind, name, change) in asked {
         let outcome = match kind {
             TOPIC => {
-                let change = change.and_then(|change| spare_offsets(&name, change));
+                let change = change.and_then(|change| spare_internal(&name, change));
                 topics.push(change.map(|change| (name.to_string(), change)));
                 None
             }
@@ -208,8 +207,8 @@ async fn alter(
     })
 }
 
-/// Another cleanup policy or retention for the offsets topic would lose commits.
-fn spare_offsets(topic: &str, change: ConfigChange) -> Result<ConfigChange, Rejection> {
+/// Another cleanup policy or retention for a coordinator's topic would lose commits.
+fn spare_internal(topic: &str, change: ConfigChange) -> Result<ConfigChange, Rejection> {
     const HARMLESS: [&str; 5] = [
         "segment.bytes",
         "segment.ms",
@@ -218,7 +217,7 @@ fn spare_offsets(topic: &str, change: ConfigChange) -> Result<ConfigChange, Reje
         "follower.replication.throttled.replicas",
     ];
     match &change {
-        _ if topic != groups::TOPIC => Ok(change),
+        _ if !larch_protocol::topic_name::is_internal(topic) => Ok(change),
         ConfigChange::Edit(edits) if edits.iter().all(|it| HARMLESS.contains(&&*it.name)) => {
             Ok(change)
         }

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use larch_coordinator::groups::Groups;
 use larch_protocol::wire::delete_groups_response::DeletableGroupResult;
 use larch_protocol::wire::list_groups_response::ListedGroup;
 use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, message};
 
 use super::Client;
-use super::groups::each_group;
-use crate::groups;
+use super::groups::each_on_its_shard;
+use crate::shards;
 
 /// Every ACL operation that applies to a group, as a bit for each: Read, Delete, Describe,
 /// DescribeConfigs and AlterConfigs.
@@ -19,12 +20,12 @@ const GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 
 /// Lists the groups that this broker coordinates. A client asks every broker.
 pub async fn list(client: Arc<Client>, request: ListGroupsRequest, _: i16) -> ListGroupsResponse {
-    let ask = |shard| groups::ask(&client.broker, shard, |groups, _| groups.list());
+    let ask = |shard| shards::ask(&client.broker, shard, |groups: &mut Groups, _| groups.list());
     let passes = |filter: &[StrBytes], word: &str| {
         filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(word))
     };
     let (mut groups, mut verdicts) = (Vec::new(), HashMap::new());
-    for shard in join_all(groups::shards().map(ask)).await {
+    for shard in join_all(shards::all().map(ask)).await {
         let mut listed = match shard {
             Ok(listed) => listed,
             Err(ErrorCode::NOT_COORDINATOR) => continue,
@@ -54,8 +55,12 @@ pub async fn describe_classic(
     version: i16,
 ) -> DescribeGroupsResponse {
     use describe_groups_response::DescribedGroup;
-    let found =
-        each_group(&client.broker, request.groups, |id| id, |all, _, id| all.describe_classic(id));
+    let found = each_on_its_shard::<Groups, _, _>(
+        &client.broker,
+        request.groups,
+        |id| id,
+        |all, _, id| all.describe_classic(id),
+    );
     let groups = found.await.into_iter().map(|(group_id, outcome)| {
         let mut group = match outcome {
             Ok(group) => group,
@@ -83,7 +88,12 @@ pub async fn describe_consumer(
 ) -> ConsumerGroupDescribeResponse {
     use consumer_group_describe_response::DescribedGroup;
     let (broker, ids) = (&client.broker, request.group_ids);
-    let found = each_group(broker, ids, |id| id, |all, _, id| all.describe_consumer(id));
+    let found = each_on_its_shard::<Groups, _, _>(
+        broker,
+        ids,
+        |id| id,
+        |all, _, id| all.describe_consumer(id),
+    );
     let groups = found.await.into_iter().map(|(group_id, outcome)| match outcome {
         Ok(mut group) => {
             if request.include_authorized_operations {
@@ -111,7 +121,13 @@ pub async fn delete(
     _version: i16,
 ) -> DeleteGroupsResponse {
     let (broker, names) = (&client.broker, request.groups_names);
-    let outcomes = each_group(broker, names, |id| id, |all, now, id| all.delete(now, id)).await;
+    let outcomes = each_on_its_shard::<Groups, _, _>(
+        broker,
+        names,
+        |id| id,
+        |all, now, id| all.delete(now, id),
+    )
+    .await;
     let results = outcomes.into_iter().map(|(group_id, outcome)| {
         let error_code = outcome.err().unwrap_or(ErrorCode::NONE).0;
         message!(DeletableGroupResult { group_id, error_code })

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use larch_coordinator::groups::Groups;
 use larch_protocol::message;
 use larch_protocol::wire::offset_fetch_request::{
     OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
@@ -13,7 +14,7 @@ use larch_protocol::wire::offset_fetch_response::{
 use larch_protocol::wire::{OffsetFetchRequest, OffsetFetchResponse};
 
 use super::Client;
-use super::groups::each_group;
+use super::groups::each_on_its_shard;
 
 pub async fn fetch(
     client: Arc<Client>,
@@ -21,12 +22,11 @@ pub async fn fetch(
     version: i16,
 ) -> OffsetFetchResponse {
     let asked = if version >= 8 { request.groups.clone() } else { vec![as_group(&request)] };
-    let found = each_group(
-        &client.broker,
-        asked,
-        |it| &it.group_id,
-        |all, _, it| Ok(all.fetch_offsets(it)),
-    );
+    let read: fn(&mut Groups, _, &_) -> _ = match request.require_stable {
+        true => |all, _, it| Ok(all.fetch_offsets(it, true)),
+        false => |all, _, it| Ok(all.fetch_offsets(it, false)),
+    };
+    let found = each_on_its_shard(&client.broker, asked, |it| &it.group_id, read);
     let mut groups = found.await.into_iter().map(|(group_id, outcome)| {
         outcome.unwrap_or_else(|code| {
             message!(OffsetFetchResponseGroup { group_id, error_code: code.0 })
@@ -72,6 +72,7 @@ fn in_old_layout(topic: OffsetFetchResponseTopics) -> OffsetFetchResponseTopic {
             committed_offset: it.committed_offset,
             committed_leader_epoch: it.committed_leader_epoch,
             metadata: it.metadata,
+            error_code: it.error_code,
         })
     });
     message!(OffsetFetchResponseTopic { name: topic.name, partitions: partitions.collect() })

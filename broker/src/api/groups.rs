@@ -4,21 +4,22 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use larch_coordinator::Now;
-use larch_coordinator::groups::{self as machine, Caller, Groups, Refusable, Waiter};
+use larch_coordinator::groups::{self as machine, Caller, Groups, Refusable};
+use larch_coordinator::{Now, Waiter};
 use larch_protocol::wire::find_coordinator_response::Coordinator;
 use larch_protocol::wire::{FindCoordinatorRequest, FindCoordinatorResponse, StrBytes};
-use larch_protocol::{ErrorCode, frame, message};
+use larch_protocol::{ErrorCode, frame, message, topic_name};
 
 use super::bounds::Bounded;
 use super::rights::Guarded;
 use super::{Answer, Client, answer};
 use crate::broker::Broker;
-use crate::groups::{self, shard_of};
 use crate::net::Frame;
+use crate::shards::{self, Machine, shard_of};
 
 pub(super) const GROUP_KEY: i8 = 0;
-/// How many groups of one request are asked about at a time.
+pub(super) const TRANSACTION_KEY: i8 = 1;
+/// How many groups or transactional ids of one request are asked about at a time.
 const AT_ONCE: usize = 256;
 
 pub async fn find_coordinator(
@@ -26,15 +27,20 @@ pub async fn find_coordinator(
     request: FindCoordinatorRequest,
     version: i16,
 ) -> FindCoordinatorResponse {
-    // It must not make the offsets topic for a client whose every key was denied.
+    // It must not make a topic for a client whose every key was denied.
     if version >= 4 && request.coordinator_keys.is_empty() {
         return FindCoordinatorResponse::default();
     }
-    let leaders = match request.key_type {
-        GROUP_KEY => groups::find(&client.broker).await.map_err(|rejection| {
-            StrBytes::from(format!("cannot create {}: {:.1000}", groups::TOPIC, rejection.message))
+    let topic = match request.key_type {
+        GROUP_KEY => Ok(topic_name::OFFSETS),
+        TRANSACTION_KEY => Ok(topic_name::TRANSACTIONS),
+        _ => Err("Larch coordinates nothing but consumer groups and transactions".into()),
+    };
+    let leaders = match topic {
+        Ok(topic) => shards::find(&client.broker, topic).await.map_err(|rejection| {
+            StrBytes::from(format!("cannot create {topic}: {:.1000}", rejection.message))
         }),
-        _ => Err("Larch coordinates nothing but consumer groups".into()),
+        Err(why) => Err(why),
     };
     let image = client.broker.image();
     let find = |key: StrBytes| {
@@ -87,7 +93,7 @@ where
         let (caller, request) = (caller(&client, client_id, version), Arc::new(request));
         let sent = request.clone();
         let step = move |groups: &mut Groups, now| step(groups, now, &caller, &sent);
-        let response = groups::ask(&client.broker, shard_of(request.group()), step).await;
+        let response = shards::ask(&client.broker, shard_of(request.group()), step).await;
         response.unwrap_or_else(|code| request.refusal(code))
     })
 }
@@ -108,7 +114,7 @@ where
         let sent = request.clone();
         let step =
             move |groups: &mut Groups, now, waiter| step(groups, now, &caller, &sent, waiter);
-        let answer = groups::wait_for(&client.broker, shard_of(request.group()), step).await;
+        let answer = shards::wait_for(&client.broker, shard_of(request.group()), step).await;
         let response = answer.and_then(|it| it.try_into().or(Err(ErrorCode::UNKNOWN_SERVER_ERROR)));
         response.unwrap_or_else(|code| request.refusal(code))
     })
@@ -122,21 +128,21 @@ fn caller(client: &Client, client_id: String, version: i16) -> Caller {
     Caller { client_id, host, version, may_describe }
 }
 
-/// Runs `step` for each of `items` on the shard of its group. A group that is named again is left
-/// out, or a small request could ask for a reply of any size.
-pub(super) async fn each_group<I: Send + 'static, T: Send + 'static>(
+/// Runs `step` for each of `items` on the shard of its group or transactional id. One that is named
+/// again is left out, or a small request could ask for a reply of any size.
+pub(super) async fn each_on_its_shard<M: Machine, I: Send + 'static, T: Send + 'static>(
     broker: &Broker,
     items: Vec<I>,
-    group: fn(&I) -> &StrBytes,
-    step: fn(&mut Groups, Now, &I) -> Result<T, ErrorCode>,
+    name: fn(&I) -> &StrBytes,
+    step: fn(&mut M, Now, &I) -> Result<T, ErrorCode>,
 ) -> Vec<(StrBytes, Result<T, ErrorCode>)> {
     let (mut seen, mut outcomes, mut asked) = (HashSet::new(), Vec::new(), Vec::new());
     for item in items {
-        let name = group(&item).clone();
+        let name = name(&item).clone();
         if seen.insert(name.clone()) {
             asked.push(async move {
-                let step = move |groups: &mut Groups, now| step(groups, now, &item);
-                let outcome = groups::ask(broker, shard_of(&name), step).await;
+                let step = move |machine: &mut M, now| step(machine, now, &item);
+                let outcome = shards::ask(broker, shard_of(&name), step).await;
                 (name, outcome.flatten())
             });
         }

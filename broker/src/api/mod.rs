@@ -16,6 +16,7 @@ mod offsets;
 mod partitions;
 mod placed;
 mod produce;
+mod producers;
 mod quorum;
 mod quotas;
 mod rights;
@@ -23,7 +24,10 @@ mod sasl;
 mod throttle;
 mod topic_partitions;
 mod topics;
+mod transaction_admin;
+mod transactions;
 mod users;
+mod vouching;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -111,6 +115,7 @@ pub fn lists_much(api: Api) -> bool {
     matches!(api, DescribeGroups | ConsumerGroupDescribe | ListGroups | OffsetFetch)
         || matches!(api, DescribeAcls | DescribeClientQuotas | DescribeUserScramCredentials)
         || matches!(api, DescribeLogDirs | ListPartitionReassignments)
+        || matches!(api, DescribeProducers | DescribeTransactions | ListTransactions)
 }
 
 /// Records in a reply, still in their file.
@@ -170,7 +175,15 @@ fn prepare(client: Arc<Client>, frame: Frame) -> Result<Answer, String> {
         Api::CreateTopics => answer(client, frame, topics::create),
         Api::DeleteTopics => answer(client, frame, topics::delete),
         Api::DeleteRecords => answer(client, frame, offsets::delete_records),
-        Api::InitProducerId => answer(client, frame, produce::init_producer_id),
+        Api::InitProducerId => answer(client, frame, transactions::init_producer_id),
+        Api::AddPartitionsToTxn => answer(client, frame, transactions::add_partitions),
+        Api::AddOffsetsToTxn => answer(client, frame, transactions::add_offsets),
+        Api::EndTxn => answer(client, frame, transactions::end),
+        Api::TxnOffsetCommit => answer(client, frame, vouching::commit_offsets),
+        Api::WriteTxnMarkers => answer(client, frame, producers::write_markers),
+        Api::DescribeProducers => answer(client, frame, producers::describe),
+        Api::DescribeTransactions => answer(client, frame, transaction_admin::describe),
+        Api::ListTransactions => answer(client, frame, transaction_admin::list),
         Api::OffsetForLeaderEpoch => answer(client, frame, offsets::for_leader_epoch),
         Api::DescribeConfigs => answer(client, frame, configs::describe),
         Api::AlterConfigs => answer(client, frame, configs::replace),

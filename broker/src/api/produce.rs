@@ -1,22 +1,19 @@
-//! Produce and InitProducerId.
+//! Produce.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
-use larch_controller::AllocateProducerIds;
 use larch_protocol::frame::RequestHead;
 use larch_protocol::versions::Api;
 use larch_protocol::wire::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
-use larch_protocol::wire::{
-    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, StrBytes,
-};
+use larch_protocol::wire::{ProduceRequest, ProduceResponse, StrBytes};
 use larch_protocol::{ErrorCode, frame, message};
 use tokio::time::{Instant, timeout_at};
 
 use super::admission::admit;
+use super::vouching::vouch;
 use super::{Answer, Client, Reply, decode, encode, malformed};
 use crate::net::Frame;
 use crate::replica::{Refusal, Written};
@@ -31,7 +28,6 @@ const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
 /// Kafka never times a local write out, so a client may send a timeout that no sync could meet.
 const TIMEOUT_MIN: Duration = Duration::from_secs(1);
-const PRODUCER_ID_BLOCK: u32 = 1000;
 
 /// What the entries of a Produce cost besides its frame; nothing for any other request. An error
 /// says why the connection must close.
@@ -62,32 +58,36 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     let image = broker.image();
     let timeout = Duration::from_millis(request.timeout_ms.max(0) as u64).max(TIMEOUT_MIN);
     let deadline = Instant::now() + timeout;
-    let mut queued = Vec::with_capacity(request.topic_data.len());
+    let (mut responses, mut batches) = (Vec::with_capacity(request.topic_data.len()), Vec::new());
     for topic in request.topic_data {
-        let mut partitions = Vec::with_capacity(topic.partition_data.len());
+        let mut partition_responses = Vec::with_capacity(topic.partition_data.len());
         for data in topic.partition_data {
-            let index = data.index;
-            let admitted = match acks {
+            partition_responses.push(message!(PartitionProduceResponse { index: data.index }));
+            batches.push(match acks {
                 -1..=1 => admit(client, &image, &topic.name, data, version, acks == ACKS_ALL).await,
                 _ => Err(ErrorCode::INVALID_REQUIRED_ACKS.into()),
-            };
-            partitions.push((index, admitted.map(|(replica, batch)| replica.append(batch))));
+            });
         }
         // A copy, since the decoded name would keep the whole frame in memory until the reply.
-        queued.push((StrBytes::from(topic.name.as_str()), partitions));
+        let name = StrBytes::from(topic.name.as_str());
+        responses.push(message!(TopicProduceResponse { name, partition_responses }));
     }
+    if batches.iter().flatten().any(|(_, batch)| batch.header().is_transactional()) {
+        // Boxed, so that every other Produce has a small future.
+        Box::pin(vouch(broker, request.transactional_id.as_deref(), version, &mut batches)).await;
+    }
+    let queued = batches.into_iter().map(|it| it.map(|(replica, batch)| replica.append(batch)));
+    let queued = Vec::from_iter(queued);
 
     Ok(Box::pin(async move {
         // Older versions cannot name records.
         let mut named = if version < 8 { NAMED_MAX } else { 0 };
-        let mut responses = Vec::with_capacity(queued.len());
-        for (name, partitions) in queued {
-            let mut partition_responses = Vec::with_capacity(partitions.len());
-            for (index, written) in partitions {
+        let mut queued = queued.into_iter();
+        for topic in &mut responses {
+            for (response, written) in topic.partition_responses.iter_mut().zip(&mut queued) {
                 let outcome = acknowledged(written, acks, deadline).await;
-                partition_responses.push(respond(index, outcome, version, &mut named));
+                *response = respond(response.index, outcome, version, &mut named);
             }
-            responses.push(message!(TopicProduceResponse { name, partition_responses }));
         }
         finish(amendment.apply(message!(ProduceResponse { responses })))
     }))
@@ -165,34 +165,4 @@ fn name_records(
         })
     };
     records.into_iter().map(name).collect()
-}
-
-/// Without a transactional id a producer always gets a new id, as in Kafka.
-pub async fn init_producer_id(
-    client: Arc<Client>,
-    request: InitProducerIdRequest,
-    _version: i16,
-) -> InitProducerIdResponse {
-    if request.transactional_id.is_some() {
-        return no_producer_id(ErrorCode::COORDINATOR_NOT_AVAILABLE);
-    }
-    if (request.producer_id == -1) != (request.producer_epoch == -1) {
-        return no_producer_id(ErrorCode::INVALID_REQUEST);
-    }
-    let broker = &client.broker;
-    let mut ids = broker.producer_ids.lock().await;
-    if ids.is_empty() {
-        let block = AllocateProducerIds { sender: broker.sender, count: PRODUCER_ID_BLOCK };
-        match broker.propose(block).await {
-            Ok(block) => *ids = block,
-            Err(_) => return no_producer_id(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS),
-        }
-    }
-    let id = ids.start;
-    ids.start.0 += 1;
-    message!(InitProducerIdResponse { producer_id: id.to_wire(), producer_epoch: 0 })
-}
-
-pub(super) fn no_producer_id(code: ErrorCode) -> InitProducerIdResponse {
-    message!(InitProducerIdResponse { error_code: code.0, producer_id: -1, producer_epoch: -1 })
 }

@@ -20,7 +20,7 @@ use larch_protocol::{ErrorCode, TopicId, message, topic_name};
 
 use super::{Client, verdict};
 use crate::broker::{Broker, CONTROLLER_PATIENCE};
-use crate::{groups, replica};
+use crate::replica;
 
 /// How to make a change to topics.
 #[derive(Clone, Copy)]
@@ -82,9 +82,9 @@ fn within_limit<P>(broker: &Broker, proposal: P) -> AtMost<P> {
     AtMost { proposal, partitions: broker.config.limits.partitions as usize }
 }
 
-/// Deleting the offsets topic would lose every group, and growing it would misplace them.
+/// Deleting a coordinator's topic would lose all that it keeps, and growing it would misplace that.
 fn refuse_internal(name: &str) -> Result<(), Rejection> {
-    match name == groups::TOPIC {
+    match matches!(name, topic_name::OFFSETS | topic_name::TRANSACTIONS) {
         true => Err(Rejection::new(ErrorCode::INVALID_REQUEST, "the topic is the broker's own")),
         false => Ok(()),
     }

@@ -43,6 +43,7 @@ pub(super) fn check(mut config: Config, base: &Path) -> Result<Config, Mistake> 
     config.cluster.as_mut().map_or(Ok(()), |cluster| cluster.check(base))?;
     check_topics(&config)?;
     config.groups.check()?;
+    config.transactions.check()?;
     let problem = "it must be above zero; to stop scrubbing, set scrub_interval = \"never\"";
     require(config.health.scrub_rate.0 > 0, "health.scrub_rate", problem)?;
     config.security.check(base)?;

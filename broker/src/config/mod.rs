@@ -9,6 +9,7 @@ mod http;
 mod limits;
 mod load;
 mod security;
+mod transactions;
 mod values;
 
 use std::path::PathBuf;
@@ -24,6 +25,7 @@ pub use http::*;
 pub use limits::Limits;
 pub use load::{Loaded, load};
 pub use security::{BootstrapUser, Security, Tls};
+pub use transactions::Transactions;
 pub use values::{Address, Delay, Patience, Size, Span, TopicDefaults};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -40,6 +42,7 @@ pub struct Config {
     pub http: Option<Http>,
     pub topics: Topics,
     pub groups: Groups,
+    pub transactions: Transactions,
     pub storage: Storage,
     pub health: Health,
     pub security: Security,
@@ -61,6 +64,7 @@ impl Default for Config {
             http: None,
             topics: Topics::default(),
             groups: Groups::default(),
+            transactions: Transactions::default(),
             storage: Storage::default(),
             health: Health::default(),
             security: Security::default(),

@@ -8,6 +8,7 @@ use larch_protocol::PartitionId;
 
 use crate::broker::Broker;
 use crate::metrics::{Labels, label, partition_labels};
+use crate::shards;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -51,8 +52,8 @@ pub async fn read_each<T: Send + 'static>(
     patience: Duration,
     read: fn(&Groups) -> T,
 ) -> Vec<T> {
-    let ask = |shard| super::ask(broker, shard, move |groups, _| read(groups));
-    let asked = super::shards().map(|shard| tokio::time::timeout(patience, ask(shard)));
+    let ask = |shard| shards::ask(broker, shard, move |groups: &mut Groups, _| read(groups));
+    let asked = shards::all().map(|shard| tokio::time::timeout(patience, ask(shard)));
     join_all(asked).await.into_iter().flatten().flatten().collect()
 }
 

@@ -1,104 +1,62 @@
-//! Runs the group coordinator: one shard for each partition of the offsets topic that this broker
-//! leads.
-//!
-//! Invariant: a shard's state is its log's, plus records on their way there. No answer leaves
-//! before those are committed, and after any doubt about a write the state is thrown away.
+//! The group coordinator, on the shards of the offsets topic.
 
-mod load;
 pub mod metrics;
-mod shard;
-mod topic;
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::Instant;
 
 use larch_controller::Image;
-use larch_coordinator::groups::{Answer, Catalog, Groups, Waiter};
-use larch_coordinator::{Now, partition_for};
-use larch_protocol::{ErrorCode, PartitionIndex};
+use larch_coordinator::groups::{Answer, Catalog, Groups, Record, Store};
+use larch_coordinator::{BadRecord, Now};
+use larch_protocol::topic_name;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinSet;
-
-pub use topic::{PARTITIONS, TOPIC, find};
 
 use crate::broker::Broker;
-use shard::Job;
+use crate::shards::{Desk, Machine, Shards};
 
-/// Most loads are over before a client would have tried again, so a request waits this long.
-const LOAD_PATIENCE: Duration = Duration::from_millis(500);
-
+#[derive(Default)]
 pub struct Coordinator {
-    /// By partition: the way to its shard, while that serves.
-    inboxes: Vec<watch::Sender<Option<mpsc::Sender<Job>>>>,
+    shards: Shards<Groups>,
     /// The topics, and the last image that they were compared with.
     catalog: Mutex<(Weak<Image>, Arc<Catalog>)>,
 }
 
-impl Default for Coordinator {
-    fn default() -> Self {
-        let inboxes = (0..PARTITIONS).map(|_| watch::Sender::new(None)).collect();
-        Coordinator { inboxes, catalog: Mutex::default() }
+impl Machine for Groups {
+    const TOPIC: &str = topic_name::OFFSETS;
+    const KEEPS: &str = "groups";
+    type Store = Store;
+    type Answer = Answer;
+
+    fn shards(broker: &Broker) -> &Shards<Groups> {
+        &broker.groups.shards
     }
-}
 
-/// Serves each partition whenever this broker leads it.
-pub async fn run(broker: Arc<Broker>) {
-    JoinSet::from_iter(shards().map(|index| shard::run(broker.clone(), index))).join_all().await;
-}
-
-pub fn shards() -> impl Iterator<Item = PartitionIndex> {
-    (0..PARTITIONS).map(PartitionIndex)
-}
-
-pub fn shard_of(group: &str) -> PartitionIndex {
-    PartitionIndex(partition_for(group, PARTITIONS))
-}
-
-/// Runs `step` on a shard's groups, and gives its result once all that it saw is committed.
-pub async fn ask<T: Send + 'static>(
-    broker: &Broker,
-    shard: PartitionIndex,
-    step: impl FnOnce(&mut Groups, Now) -> T + Send + 'static,
-) -> Result<T, ErrorCode> {
-    let (reply, replied) = oneshot::channel();
-    let job: Job = Box::new(move |desk, now| {
-        let result = step(&mut desk.groups, now);
-        desk.hold(reply, result);
-    });
-    submit(broker, shard, job, replied).await
-}
-
-/// As [`ask`], for a request that the groups answer when they are ready.
-pub async fn wait_for(
-    broker: &Broker,
-    shard: PartitionIndex,
-    step: impl FnOnce(&mut Groups, Now, Waiter) + Send + 'static,
-) -> Result<Answer, ErrorCode> {
-    let (reply, replied) = oneshot::channel();
-    let job: Job = Box::new(move |desk, now| {
-        let waiter = desk.enlist(reply);
-        step(&mut desk.groups, now, waiter);
-    });
-    submit(broker, shard, job, replied).await
-}
-
-async fn submit<T>(
-    broker: &Broker,
-    shard: PartitionIndex,
-    job: Job,
-    replied: oneshot::Receiver<T>,
-) -> Result<T, ErrorCode> {
-    let inboxes = broker.groups.inboxes[shard.0 as usize].subscribe();
-    if inboxes.borrow().is_none() && topic::is_meant_to_lead(broker, shard) {
-        let served = crate::watching::until(inboxes.clone(), Option::is_some);
-        let loaded = tokio::time::timeout(LOAD_PATIENCE, served).await.map(drop);
-        loaded.map_err(|_| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
+    fn replay(store: &mut Store, key: &[u8], value: Option<&[u8]>) -> Result<(), BadRecord> {
+        Record::decode(key, value).map(|record| store.apply(record))
     }
-    let inbox = inboxes.borrow().clone().ok_or(ErrorCode::NOT_COORDINATOR)?;
-    // A shard that stops drops all that it holds.
-    inbox.send(job).await.map_err(|_| ErrorCode::NOT_COORDINATOR)?;
-    replied.await.map_err(|_| ErrorCode::NOT_COORDINATOR)
+
+    fn take_over(broker: &Broker, store: Store, now: Now) -> Groups {
+        let (settings, seed) = (broker.config.groups.settings(), RandomState::new().hash_one(0));
+        Groups::new(settings, store, catalog(broker), now, seed)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        Groups::deadline(self)
+    }
+
+    fn begin_round(&mut self, broker: &Broker, now: Now) {
+        self.set_catalog(now, catalog(broker));
+    }
+
+    fn end_round(desk: &mut Desk<Groups>, _: &Arc<Broker>, now: Now) {
+        desk.machine.tick(now);
+        let output = desk.machine.take_output();
+        for change in output.changes {
+            desk.write(now, change.iter().map(Record::encode));
+        }
+        output.answers.into_iter().for_each(|(waiter, answer)| desk.answer(waiter, answer));
+    }
 }
 
 /// The topics as they are now. It is the same `Arc` for as long as they are the same.

@@ -67,7 +67,7 @@ impl Replicas {
     /// costs nothing even to a producer that did not wait for them.
     pub async fn wind_down(&self) {
         self.winding_down.store(true, SeqCst);
-        let all: Vec<_> = self.served.read().values().cloned().collect();
+        let all = self.all();
         let mut dirs: Vec<_> = all.iter().map(|replica| &replica.dir).collect();
         dirs.sort_by_key(|dir| Arc::as_ptr(dir));
         dirs.dedup_by_key(|dir| Arc::as_ptr(dir));
@@ -84,6 +84,10 @@ impl Replicas {
                 changed.await;
             }
         }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Replica>> {
+        self.served.read().values().cloned().collect()
     }
 
     pub fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {

@@ -1,6 +1,7 @@
 //! The end of offsets and groups: by age, with their topic, or on an operator's word.
 //!
-//! Invariant: an offset in a topic that a member subscribes to never expires by age.
+//! Invariant: an offset in a topic that a member subscribes to never expires by age, and nor does
+//! one that a transaction has yet to decide.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,9 +11,9 @@ use larch_protocol::ErrorCode;
 use super::payload::CONSUMER;
 use super::record::{Change, Committed, Head, Id, Place};
 use super::store::Group;
-use super::turn::{Turn, require};
+use super::turn::Turn;
 use super::{Catalog, Groups};
-use crate::Now;
+use crate::{Now, require};
 
 impl Groups {
     /// Deletes a group that has no members, with its offsets.
@@ -36,8 +37,10 @@ impl Groups {
         self.each_group(now, |turn| {
             let group = turn.group();
             let (in_use, emptied_ms) = (group.topics_in_use(&catalog), group.emptied_ms());
-            turn.drop_offsets(|(topic, _), it| {
-                let is_used = in_use.as_ref().is_none_or(|topics| topics.contains(&**topic));
+            let waiting = BTreeSet::from_iter(group.pending.keys().map(|(place, _)| place.clone()));
+            turn.drop_offsets(|place, it| {
+                let is_used = waiting.contains(place)
+                    || in_use.as_ref().is_none_or(|topics| topics.contains(&*place.0));
                 let last_used_ms = it.committed_ms.max(emptied_ms.unwrap_or(i64::MIN));
                 // Its topic went while no coordinator was looking.
                 catalog.name(it.topic).is_none()
@@ -73,6 +76,10 @@ impl Turn<'_> {
         let over = self.group().offsets.iter().filter(|(place, it)| is_over(place, it));
         for place in over.map(|(place, _)| place.clone()).collect::<Vec<_>>() {
             self.write(Change::Offset(place, None));
+        }
+        let over = self.group().pending.iter().filter(|(key, it)| is_over(&key.0, &it.committed));
+        for (place, producer) in over.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.write(Change::Pending(place, producer, None));
         }
     }
 

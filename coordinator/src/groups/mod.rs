@@ -12,6 +12,7 @@ mod expiry;
 mod leave;
 mod offsets;
 mod payload;
+mod pending;
 mod record;
 mod refusal;
 mod settings;
@@ -23,16 +24,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use larch_protocol::wire::{JoinGroupResponse, SyncGroupResponse};
+use larch_protocol::{ProducerId, TxnSerial};
 
 pub use catalog::Catalog;
 pub use describe::Summary;
-pub use record::{BadRecord, Record};
+pub use pending::Within;
+pub use record::Record;
 pub use refusal::Refusable;
 pub use settings::*;
 pub use store::Store;
 
-use crate::Now;
 use crate::timers::Timers;
+use crate::{ID_BYTES_MAX, Now, Waiter};
 use record::Id;
 use turn::{Live, Timer};
 
@@ -46,6 +49,8 @@ pub struct Groups {
     next_sweep: Instant,
     /// Ids that have been given out, and not yet joined with.
     pending_members: usize,
+    /// The last marker of each producer, since the shard was loaded.
+    markers: BTreeMap<ProducerId, TxnSerial>,
     catalog: Arc<Catalog>,
     /// Rises with each new catalog.
     catalog_version: u64,
@@ -68,10 +73,6 @@ pub struct Caller {
     /// The topics that its pattern may match. `None` is all of them.
     pub may_describe: Option<Visible>,
 }
-
-/// The caller's name for a request that is answered through [`Output::answers`], exactly once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Waiter(pub u64);
 
 /// The answer to a request that may wait for other members.
 #[derive(Clone, Debug)]
@@ -109,6 +110,7 @@ impl Groups {
             live: BTreeMap::new(),
             timers: Timers::new(),
             pending_members: 0,
+            markers: BTreeMap::new(),
             catalog,
             catalog_version: 0,
             random: fastrand::Rng::with_seed(seed),

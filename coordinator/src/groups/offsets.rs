@@ -15,12 +15,12 @@ use larch_protocol::wire::{
 };
 use larch_protocol::{ErrorCode, PartitionId, PartitionIndex, message};
 
-use super::record::{Change, Committed, Consumer, Phase, Place};
+use super::record::{Committed, Consumer, Phase, Place};
 use super::refusal::commit_response;
 use super::store::weigh;
-use super::turn::{Turn, check_name, require};
-use super::{COMMIT_METADATA_BYTES_MAX, Caller, Groups, ID_BYTES_MAX, Refusable};
-use crate::Now;
+use super::turn::{Turn, check_name};
+use super::{COMMIT_METADATA_BYTES_MAX, Caller, Groups, ID_BYTES_MAX, Refusable, Within};
+use crate::{Now, require};
 
 /// From here on a commit can carry a member epoch, and hear that its group does not exist.
 const COMMIT_WITH_EPOCH: i16 = 9;
@@ -32,6 +32,17 @@ impl Groups {
         now: Now,
         caller: &Caller,
         request: &OffsetCommitRequest,
+    ) -> OffsetCommitResponse {
+        self.commit_within(now, caller.version, request, None)
+    }
+
+    /// As [`Groups::commit`]. The offsets of a transaction wait for [`Groups::settle`].
+    pub fn commit_within(
+        &mut self,
+        now: Now,
+        version: i16,
+        request: &OffsetCommitRequest,
+        within: Option<Within>,
     ) -> OffsetCommitResponse {
         let catalog = self.catalog.clone();
         let fits = |it: &OffsetCommitRequestPartition| {
@@ -55,8 +66,12 @@ impl Groups {
             }
         }
         let outcome = self.turn(now, &request.group_id, |turn| {
-            turn.check_committer(request, caller.version, &offsets)?;
-            turn.commit(offsets)
+            require(turn.id.len() <= ID_BYTES_MAX, ErrorCode::INVALID_GROUP_ID)?;
+            match within {
+                Some(within) => turn.check_transactional_committer(request, &offsets, within)?,
+                None => turn.check_committer(request, version, &offsets)?,
+            }
+            turn.commit(offsets, within)
         });
         commit_response(request, |topic, it| match outcome {
             _ if catalog.partition(topic, it.partition_index).is_none() => {
@@ -69,7 +84,12 @@ impl Groups {
     }
 
     /// Answers for one group of an OffsetFetch. What is asked for twice is answered once.
-    pub fn fetch_offsets(&self, request: &OffsetFetchRequestGroup) -> OffsetFetchResponseGroup {
+    /// If it wants `stable` ones, an offset that a transaction may yet change is refused (KIP-447).
+    pub fn fetch_offsets(
+        &self,
+        request: &OffsetFetchRequestGroup,
+        stable: bool,
+    ) -> OffsetFetchResponseGroup {
         let (group, group_id) = (self.store.group(&request.group_id), request.group_id.clone());
         let is_from_member = request.member_id.is_some() || request.member_epoch >= 0;
         if is_from_member && group.consumer_head().is_some() {
@@ -92,18 +112,23 @@ impl Groups {
             wanted.entry(&topic.name).or_default().extend(&topic.partition_indexes);
         }
         if request.topics.is_none() {
-            for ((topic, index), _) in group.offsets.iter().filter(|(at, it)| applies(&at.0, it)) {
+            let waiting = group.pending.iter().filter(|_| stable);
+            let all = waiting.map(|((at, _), it)| (at, &it.committed)).chain(&group.offsets);
+            for ((topic, index), _) in all.filter(|(at, it)| applies(&at.0, it)) {
                 wanted.entry(topic).or_default().insert(index.to_wire());
             }
         }
         let topics = wanted.into_iter().map(|(name, indexes)| {
             let key = std::sync::Arc::<str>::from(name);
             let partitions = indexes.into_iter().map(|partition_index| {
-                let index = PartitionIndex::from_wire(partition_index);
-                let found = index.and_then(|index| group.offsets.get(&(key.clone(), index)));
-                let found = found.filter(|it| applies(name, it));
+                let place = PartitionIndex::from_wire(partition_index).map(|it| (key.clone(), it));
+                let waits = stable && place.iter().any(|it| group.pending_at(it).next().is_some());
+                let found = place.and_then(|it| group.offsets.get(&it));
+                let found = found.filter(|it| applies(name, it) && !waits);
+                let code = if waits { ErrorCode::UNSTABLE_OFFSET_COMMIT } else { ErrorCode::NONE };
                 message!(OffsetFetchResponsePartitions {
                     partition_index,
+                    error_code: code.0,
                     committed_offset: found.map_or(-1, |it| it.offset),
                     committed_leader_epoch: found.map_or(-1, |it| it.leader_epoch),
                     metadata: Some(found.map_or("", |it| &it.metadata).into()),
@@ -153,7 +178,6 @@ impl Turn<'_> {
         version: i16,
         offsets: &BTreeMap<Place, Committed>,
     ) -> Result<(), ErrorCode> {
-        require(self.id.len() <= ID_BYTES_MAX, ErrorCode::INVALID_GROUP_ID)?;
         let (group, epoch) = (self.group(), request.generation_id_or_member_epoch);
         // An operator, or a consumer that chooses its own partitions.
         if epoch < 0 && group.is_empty() {
@@ -182,11 +206,38 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn commit(&mut self, offsets: BTreeMap<Place, Committed>) -> Result<(), ErrorCode> {
+    /// A producer need not say which member it speaks for, and knows fewer errors than a consumer.
+    fn check_transactional_committer(
+        &mut self,
+        request: &OffsetCommitRequest,
+        offsets: &BTreeMap<Place, Committed>,
+        within: Within,
+    ) -> Result<(), ErrorCode> {
+        self.check_still_open(within)?;
+        let names_no_member = request.generation_id_or_member_epoch < 0
+            && request.member_id.is_empty()
+            && request.group_instance_id.is_none();
+        match self.check_committer(request, COMMIT_WITH_EPOCH, offsets) {
+            _ if names_no_member => Ok(()),
+            // It has joined this generation, and a new owner will wait for these offsets.
+            Err(ErrorCode::REBALANCE_IN_PROGRESS) => Ok(()),
+            Err(ErrorCode::GROUP_ID_NOT_FOUND | ErrorCode::STALE_MEMBER_EPOCH) => {
+                Err(ErrorCode::ILLEGAL_GENERATION)
+            }
+            verdict => verdict,
+        }
+    }
+
+    fn commit(
+        &mut self,
+        offsets: BTreeMap<Place, Committed>,
+        within: Option<Within>,
+    ) -> Result<(), ErrorCode> {
         let (mut count, mut growth) = (0, 0);
         for (place, committed) in &offsets {
             // A larger number must not stop a group that is there from going on.
             growth += match self.group().offsets.get(place) {
+                Some(_) if within.is_some() => weigh(&self.id, place, &Some(committed)),
                 Some(old) => committed.metadata.len().saturating_sub(old.metadata.len()),
                 None => {
                     count += 1;
@@ -196,7 +247,12 @@ impl Turn<'_> {
         }
         let room = self.all.settings.offsets_max.saturating_sub(self.all.store.offset_count());
         require(count <= room && self.has_room(growth), ErrorCode::INVALID_COMMIT_OFFSET_SIZE)?;
-        offsets.into_iter().for_each(|(place, it)| self.write(Change::Offset(place, Some(it))));
+        for (place, committed) in offsets {
+            match within {
+                Some(within) => self.put_pending(place, committed, within),
+                None => self.put_offset(place, Some(committed), u64::MAX),
+            }
+        }
         Ok(())
     }
 
@@ -212,10 +268,7 @@ impl Turn<'_> {
             let id =
                 catalog.partition(topic, index).ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
             require(!in_use.contains(topic), ErrorCode::GROUP_SUBSCRIBED_TO_TOPIC)?;
-            let place = (topic.into(), id.index);
-            if self.group().offsets.contains_key(&place) {
-                self.write(Change::Offset(place, None));
-            }
+            self.put_offset((topic.into(), id.index), None, u64::MAX);
             Ok(())
         };
         let topics = request.topics.iter().map(|topic| {

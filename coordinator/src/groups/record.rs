@@ -1,17 +1,15 @@
-//! The records of the offsets topic: one key for each group, each member and each offset.
+//! The records of the offsets topic: one key for each group, member, offset and waiting offset.
 //!
 //! Invariant: a value is all there is to know under its key, so compaction may drop every earlier
-//! one. Keys and values are a two-byte tag, then postcard: changing a type here needs a new tag.
+//! one. These types are a stored format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use larch_protocol::{PartitionId, PartitionIndex, TopicId};
-use serde::de::DeserializeOwned;
+use larch_protocol::{PartitionId, PartitionIndex, ProducerId, TopicId, TxnSerial};
 use serde::{Deserialize, Serialize};
 
-/// Tools for Kafka's own format read this as a kind of record that they do not know, and skip it.
-const TAG: [u8; 2] = [b'L', 1];
+use crate::codec::{BadRecord, Encoded, pack, unpack};
 
 /// Names a group, a member or an instance.
 pub(super) type Id = Arc<str>;
@@ -32,6 +30,7 @@ pub(super) enum Change {
     Head(Option<Head>),
     Member(Id, Option<Member>),
     Offset(Place, Option<Committed>),
+    Pending(Place, ProducerId, Option<Pending>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +38,7 @@ enum Subject {
     Head,
     Member(Id),
     Offset(Place),
+    Pending(Place, ProducerId),
 }
 
 /// What a group is, apart from its members and offsets. One that only keeps offsets has none.
@@ -155,24 +155,25 @@ pub(super) struct Committed {
     pub expires_ms: Option<i64>,
 }
 
-/// Bytes in the log that are not a record of this format.
-#[derive(Debug, thiserror::Error)]
-pub enum BadRecord {
-    /// Another format, or a later one.
-    #[error("it is not in a format that this version of Larch reads")]
-    Format,
-    /// This format, gone wrong.
-    #[error("it is malformed: {0}")]
-    Malformed(postcard::Error),
+/// An offset that was committed inside a transaction which has yet to end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Pending {
+    pub serial: TxnSerial,
+    /// Orders it among other producers' for the same partition.
+    pub rank: u64,
+    pub committed: Committed,
 }
 
 impl Record {
     /// Its key, and its value unless it is a tombstone.
-    pub fn encode(&self) -> (Vec<u8>, Option<Vec<u8>>) {
+    pub fn encode(&self) -> Encoded {
         let (subject, value) = match &self.change {
             Change::Head(head) => (Subject::Head, head.as_ref().map(pack)),
             Change::Member(id, member) => (Subject::Member(id.clone()), member.as_ref().map(pack)),
             Change::Offset(place, it) => (Subject::Offset(place.clone()), it.as_ref().map(pack)),
+            Change::Pending(place, producer, it) => {
+                (Subject::Pending(place.clone(), *producer), it.as_ref().map(pack))
+            }
         };
         (pack(&(&self.group, subject)), value)
     }
@@ -184,18 +185,12 @@ impl Record {
             Subject::Head => Change::Head(value.map(unpack).transpose()?),
             Subject::Member(id) => Change::Member(id, value.map(unpack).transpose()?),
             Subject::Offset(place) => Change::Offset(place, value.map(unpack).transpose()?),
+            Subject::Pending(place, producer) => {
+                Change::Pending(place, producer, value.map(unpack).transpose()?)
+            }
         };
         Ok(Record { group, change })
     }
-}
-
-fn pack(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, TAG.to_vec()).expect("these types always serialize")
-}
-
-fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BadRecord> {
-    postcard::from_bytes(bytes.strip_prefix(&TAG).ok_or(BadRecord::Format)?)
-        .map_err(BadRecord::Malformed)
 }
 
 /// How many bytes a value takes in a record.

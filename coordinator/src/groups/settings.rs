@@ -2,16 +2,12 @@
 
 use std::time::Duration;
 
-/// The longest name of a group, a member or an instance. A group's name is in each of its records.
-pub const ID_BYTES_MAX: usize = 1024;
 /// The longest metadata of a commit, as in Kafka.
 pub const COMMIT_METADATA_BYTES_MAX: usize = 4096;
 /// How many protocols a member may offer.
 pub const PROTOCOLS_MAX: usize = 64;
 /// How many member ids one partition's groups may have given out that nobody has joined with.
 pub const PENDING_MEMBERS_MAX: usize = 10_000;
-/// The longest pattern of a subscription.
-pub const PATTERN_BYTES_MAX: usize = 16 << 10;
 
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(600);
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use larch_protocol::PartitionId;
+use larch_protocol::{PartitionId, ProducerId};
 use serde::Serialize;
 
 use super::record::*;
@@ -14,6 +14,8 @@ use super::record::*;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Store {
     groups: BTreeMap<Id, Group>,
+    /// How many offsets of each group wait for each producer.
+    waiting: BTreeMap<(ProducerId, Id), usize>,
     offset_count: usize,
     bytes: usize,
 }
@@ -25,6 +27,7 @@ pub(super) struct Group {
     pub classics: BTreeMap<Id, ClassicMember>,
     pub consumers: BTreeMap<Id, Consumer>,
     pub offsets: BTreeMap<Place, Committed>,
+    pub pending: BTreeMap<(Place, ProducerId), Pending>,
     /// Static members, after their instances.
     instances: BTreeSet<(Id, Id)>,
     /// How many consumers own each partition. Only a classic leader's mistake makes that two.
@@ -37,6 +40,7 @@ static NOTHING: Group = Group {
     classics: BTreeMap::new(),
     consumers: BTreeMap::new(),
     offsets: BTreeMap::new(),
+    pending: BTreeMap::new(),
     instances: BTreeSet::new(),
     owners: BTreeMap::new(),
 };
@@ -57,11 +61,17 @@ impl Store {
             Change::Offset(key, committed) => {
                 let added = weigh(&id, &key, &committed);
                 self.offset_count += usize::from(committed.is_some());
-                let old = match committed {
-                    Some(committed) => group.offsets.insert(key.clone(), committed),
-                    None => group.offsets.remove(&key),
-                };
+                let old = put(&mut group.offsets, key.clone(), committed);
                 self.offset_count -= usize::from(old.is_some());
+                (added, weigh(&id, &key, &old))
+            }
+            Change::Pending(place, producer, pending) => {
+                let (key, owner) = ((place, producer), (producer, id.clone()));
+                let (added, is_new) = (weigh(&id, &key, &pending), pending.is_some());
+                let old = put(&mut group.pending, key.clone(), pending);
+                let count = self.waiting.get(&owner).unwrap_or(&0) + usize::from(is_new)
+                    - usize::from(old.is_some());
+                put(&mut self.waiting, owner, Some(count).filter(|&it| it > 0));
                 (added, weigh(&id, &key, &old))
             }
         };
@@ -92,6 +102,19 @@ impl Store {
     pub(super) fn groups(&self) -> impl Iterator<Item = (&Id, &Group)> {
         self.groups.iter()
     }
+
+    pub(super) fn groups_waiting_for(&self, producer: ProducerId) -> impl Iterator<Item = &Id> {
+        let from = self.waiting.range((producer, Id::default())..);
+        from.map_while(move |((owner, id), _)| (*owner == producer).then_some(id))
+    }
+}
+
+/// Sets or removes a value, and gives the old one.
+fn put<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> Option<V> {
+    match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    }
 }
 
 /// What one entry counts for in [`Store::bytes`].
@@ -101,7 +124,10 @@ pub(super) fn weigh(group: &str, key: &impl Serialize, value: &Option<impl Seria
 
 impl Group {
     pub fn exists(&self) -> bool {
-        self.head.is_some() || !self.is_empty() || !self.offsets.is_empty()
+        self.head.is_some()
+            || !self.is_empty()
+            || !self.offsets.is_empty()
+            || !self.pending.is_empty()
     }
 
     pub fn member_count(&self) -> usize {

@@ -12,7 +12,7 @@ use super::consumer::Matches;
 use super::record::{Change, Head, Id, Member, Record, weight};
 use super::store::Group;
 use super::{Answer, Groups, ID_BYTES_MAX, PENDING_MEMBERS_MAX, Waiter};
-use crate::Now;
+use crate::{Now, require};
 
 pub(super) struct Turn<'a> {
     pub all: &'a mut Groups,
@@ -74,10 +74,6 @@ impl Groups {
 /// Whether a group may have this name. Only one that just keeps offsets may have an empty one.
 pub(super) fn check_name(group: &str) -> Result<(), ErrorCode> {
     require((1..=ID_BYTES_MAX).contains(&group.len()), ErrorCode::INVALID_GROUP_ID)
-}
-
-pub(super) fn require<E>(holds: bool, otherwise: E) -> Result<(), E> {
-    if holds { Ok(()) } else { Err(otherwise) }
 }
 
 impl Turn<'_> {

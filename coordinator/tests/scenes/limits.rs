@@ -1,5 +1,6 @@
 //! What happens at each limit. A refusal writes nothing.
 
+use larch_coordinator::ID_BYTES_MAX;
 use larch_coordinator::groups::*;
 use larch_protocol::ErrorCode;
 

@@ -1,4 +1,4 @@
-//! The group machine, on a clock of the tests' own. After every step, its records are replayed.
+//! The machines, on a clock of the tests' own. After every step, their records are replayed.
 
 mod classic;
 mod consumer;
@@ -6,3 +6,4 @@ mod limits;
 mod offsets;
 mod random;
 mod scene;
+mod transactions;

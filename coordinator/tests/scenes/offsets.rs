@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use larch_coordinator::groups::{BadRecord, Record, Settings};
+use larch_coordinator::BadRecord;
+use larch_coordinator::groups::{Record, Settings};
 
 use crate::scene::*;
 

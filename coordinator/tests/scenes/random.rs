@@ -4,7 +4,7 @@
 //! `LARCH_SEED=7` runs one seed, and `LARCH_SEEDS=10000` runs more of them.
 
 use fastrand::Rng;
-use larch_coordinator::groups::Waiter;
+use larch_coordinator::Waiter;
 use larch_protocol::ErrorCode;
 use larch_protocol::wire::*;
 

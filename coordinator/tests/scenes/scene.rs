@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use larch_coordinator::Now;
 use larch_coordinator::groups::*;
+use larch_coordinator::{Now, Waiter};
 use larch_protocol::wire::join_group_request::JoinGroupRequestProtocol;
 use larch_protocol::wire::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
@@ -243,7 +243,7 @@ impl Scene {
             group_id: GROUP.into(),
             topics: None
         });
-        let topics = self.groups.fetch_offsets(&request).topics;
+        let topics = self.groups.fetch_offsets(&request, false).topics;
         topics.into_iter().flat_map(|it| it.partitions).map(|it| it.committed_offset).collect()
     }
 

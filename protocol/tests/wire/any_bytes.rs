@@ -142,6 +142,14 @@ fn decoder_for(api: Api) -> fn(i16, &[Edit], Index, &[u8]) {
         Api::AlterClientQuotas => decode::<AlterClientQuotasRequest>,
         Api::DescribeUserScramCredentials => decode::<DescribeUserScramCredentialsRequest>,
         Api::AlterUserScramCredentials => decode::<AlterUserScramCredentialsRequest>,
+        Api::AddPartitionsToTxn => decode::<AddPartitionsToTxnRequest>,
+        Api::AddOffsetsToTxn => decode::<AddOffsetsToTxnRequest>,
+        Api::EndTxn => decode::<EndTxnRequest>,
+        Api::WriteTxnMarkers => decode::<WriteTxnMarkersRequest>,
+        Api::TxnOffsetCommit => decode::<TxnOffsetCommitRequest>,
+        Api::DescribeProducers => decode::<DescribeProducersRequest>,
+        Api::DescribeTransactions => decode::<DescribeTransactionsRequest>,
+        Api::ListTransactions => decode::<ListTransactionsRequest>,
         Api::LarchAdmin => decode::<larch_protocol::admin::LarchAdminRequest>,
     }
 }

@@ -6,6 +6,7 @@ pub mod numbered;
 mod records;
 pub mod request;
 mod shortcuts;
+pub mod transactor;
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};

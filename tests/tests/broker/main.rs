@@ -41,4 +41,5 @@ mod startup;
 mod support;
 mod topic_configs;
 mod topics;
+mod transactions;
 mod versions;

@@ -15,8 +15,8 @@ use larch_tests::raw::request::{self, LATEST};
 use larch_tests::raw::{self, Connection, batch, records_in};
 use larch_tests::{Broker, Larch, Transport, wait_for};
 
-use crate::groups;
 use crate::support::*;
+use crate::{groups, transactions};
 
 on_both!(
     every_request_works_at_every_version,
@@ -58,6 +58,16 @@ fn every_request_works_at_every_version(broker: &dyn Broker, prefix: &str) {
                 Api::DeleteTopics => case.delete_topics(),
                 Api::DeleteRecords => case.delete_records(),
                 Api::InitProducerId => case.init_producer_id(),
+                Api::AddPartitionsToTxn
+                | Api::AddOffsetsToTxn
+                | Api::TxnOffsetCommit
+                | Api::EndTxn
+                | Api::WriteTxnMarkers
+                | Api::DescribeProducers
+                | Api::DescribeTransactions
+                | Api::ListTransactions => {
+                    transactions::versions::case(broker, &case.topic, api, version)
+                }
                 Api::OffsetForLeaderEpoch => case.offset_for_leader_epoch(),
                 Api::DescribeConfigs => case.describe_configs(),
                 Api::AlterConfigs => case.alter_configs(),
@@ -110,7 +120,7 @@ fn a_too_new_api_versions_is_answered_and_the_connection_stays(broker: &dyn Brok
 }
 
 #[test]
-fn exactly_the_version_table_is_advertised_and_no_features() {
+fn exactly_the_version_table_is_advertised_and_one_feature() {
     let reply = Larch::start().connect().call(&api_versions(4), 4);
     let mut advertised: Vec<_> =
         reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
@@ -118,7 +128,8 @@ fn exactly_the_version_table_is_advertised_and_no_features() {
     advertised.sort_by_key(|&(key, _)| key);
     table.sort_by_key(|&(key, _)| key);
     assert_eq!(advertised, table);
-    assert!(reply.supported_features.is_empty() && reply.finalized_features.is_empty());
+    let levels = reply.finalized_features.iter().map(|it| (&*it.name, it.max_version_level));
+    assert_eq!(Vec::from_iter(levels), [("transaction.version", 2)]);
 }
 
 fn api_versions(version: i16) -> ApiVersionsRequest {
@@ -282,6 +293,7 @@ impl Case<'_> {
         });
         assert!(first.producer_id >= 0 && second.producer_id != first.producer_id);
         assert_eq!((first.producer_epoch, second.producer_epoch), (0, 0));
+        transactions::versions::case(self.broker, &self.topic, Api::InitProducerId, self.version);
     }
 
     fn offset_for_leader_epoch(mut self) {

@@ -11,4 +11,5 @@ mod moves;
 mod racks;
 mod refusals;
 mod support;
+mod transactions;
 mod wiped;

@@ -13,11 +13,10 @@ use larch_protocol::{ErrorCode, message};
 
 use super::{Rights, Ruling, lacking};
 use crate::api::group_offsets;
-use crate::api::groups::{GROUP_KEY, no_coordinator, of_one_key};
+use crate::api::groups::{GROUP_KEY, TRANSACTION_KEY, no_coordinator, of_one_key};
 
 const DENIED: ErrorCode = ErrorCode::GROUP_AUTHORIZATION_FAILED;
 const TOPIC_DENIED: ErrorCode = ErrorCode::TOPIC_AUTHORIZATION_FAILED;
-const TRANSACTION_KEY: i8 = 1;
 
 pub fn find_coordinator(
     rights: &Rights,

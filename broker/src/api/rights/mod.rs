@@ -11,6 +11,7 @@ mod metadata;
 mod records;
 mod table;
 mod topics;
+mod transactions;
 
 use std::sync::{Arc, Weak};
 

@@ -1,14 +1,11 @@
 //! The checks of the requests that write, read and trim partitions.
 
-use larch_protocol::acl::Operation::{
-    ClusterAction, Delete, Describe, IdempotentWrite, Read, Write,
-};
+use larch_protocol::acl::Operation::{ClusterAction, Delete, Describe, Read, Write};
 use larch_protocol::acl::ResourceType::{Topic, TransactionalId};
 use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, message};
 
 use super::{Rights, Ruling};
-use crate::api::produce::no_producer_id;
 
 const DENIED: ErrorCode = ErrorCode::TOPIC_AUTHORIZATION_FAILED;
 const ID_DENIED: ErrorCode = ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED;
@@ -31,22 +28,6 @@ pub fn produce(rights: &Rights, request: &mut ProduceRequest, _: i16) -> Ruling<
     }
     let denied = rights.withhold(Write, Topic, &mut request.topic_data, |it| &it.name);
     Ruling::adding(denied.map(|it| refuse(it, DENIED)), |it| &mut it.responses)
-}
-
-pub fn init_producer_id(
-    rights: &Rights,
-    request: &mut InitProducerIdRequest,
-    _version: i16,
-) -> Ruling<InitProducerIdResponse> {
-    if let Some(id) = &request.transactional_id {
-        let is_allowed = rights.require(Write, TransactionalId, id);
-        return Ruling::allow_if(is_allowed, || no_producer_id(ID_DENIED));
-    }
-    // Clients are idempotent by default, so whoever may write needs no more than that (KIP-679).
-    let (principal, address) = (rights.caller.principal.as_str(), rights.caller.address);
-    let is_allowed = rights.image.security().allows_any(principal, address, Write, Topic)
-        || rights.require_on_cluster(IdempotentWrite);
-    Ruling::allow_if(is_allowed, || no_producer_id(ErrorCode::CLUSTER_AUTHORIZATION_FAILED))
 }
 
 /// A session reads partitions that its request does not name, and a fetch outlasts changes to the

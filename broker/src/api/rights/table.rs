@@ -3,7 +3,9 @@
 use larch_protocol::admin::LarchAdminRequest;
 use larch_protocol::wire::*;
 
-use super::{Guarded, Rights, Ruling, cluster, configs, groups, metadata, records, topics};
+use super::{
+    Guarded, Rights, Ruling, cluster, configs, groups, metadata, records, topics, transactions,
+};
 
 macro_rules! checks {
     ($($request:ty => $check:path;)*) => {$(
@@ -21,11 +23,20 @@ checks! {
     SaslAuthenticateRequest => anybody;
 
     ProduceRequest => records::produce;
-    InitProducerIdRequest => records::init_producer_id;
     FetchRequest => records::fetch;
     ListOffsetsRequest => records::list_offsets;
     OffsetForLeaderEpochRequest => records::offset_for_leader_epoch;
     DeleteRecordsRequest => records::delete;
+
+    InitProducerIdRequest => transactions::init_producer_id;
+    AddPartitionsToTxnRequest => transactions::add_partitions;
+    AddOffsetsToTxnRequest => transactions::add_offsets;
+    TxnOffsetCommitRequest => transactions::commit_offsets;
+    EndTxnRequest => transactions::end;
+    WriteTxnMarkersRequest => transactions::write_markers;
+    DescribeProducersRequest => transactions::describe_producers;
+    DescribeTransactionsRequest => transactions::describe;
+    ListTransactionsRequest => transactions::list;
 
     MetadataRequest => metadata::metadata;
     DescribeTopicPartitionsRequest => metadata::describe_topic_partitions;

@@ -16,7 +16,6 @@ use super::events::recorded;
 use super::report::{Damage, Dir, Extent, Group};
 use super::{Event, Rates, Report, SAMPLES, Tone};
 use crate::broker::Broker;
-use crate::groups;
 use crate::metrics::Trouble;
 
 pub const ROWS_MAX: usize = 500;
@@ -118,7 +117,7 @@ impl Picture {
         let (topics, partitions, troubles) = topics(broker, &image, &extents);
         let (brokers, dirs) = brokers(&image, &reports);
         let shards: usize = reports.values().map(|report| report.shards.len()).sum();
-        let has_groups = image.topic_named(groups::TOPIC).is_some();
+        let has_groups = image.topic_named(larch_protocol::topic_name::OFFSETS).is_some();
         Picture {
             at: SystemTime::now(),
             node: broker.node(),
@@ -126,7 +125,7 @@ impl Picture {
             damage: damage(&dirs),
             moves: moves(&image, &reports),
             groups: groups(&image, &reports, &extents),
-            lacks_groups: has_groups && shards < groups::PARTITIONS as usize,
+            lacks_groups: has_groups && shards < crate::shards::PARTITIONS as usize,
             events: broker.status.events.lock().recent.iter().cloned().collect(),
             image,
             quorum,

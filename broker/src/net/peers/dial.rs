@@ -19,15 +19,16 @@ use crate::config::Address;
 use crate::net::reload::Connector;
 use crate::net::tune;
 
-/// How many connections to one peer are kept between calls.
-const IDLE_MAX: usize = 4;
+/// How many connections to one peer are kept between calls, for each purpose.
+pub const CALLS_MAX: usize = 32;
 
 type Connection = Box<dyn Stream>;
+type Idle = HashMap<(Purpose, String), Vec<Connection>>;
 
 #[derive(Clone)]
 pub struct Dialer {
     tls: Option<Connector>,
-    idle: Arc<Mutex<HashMap<String, Vec<Connection>>>>,
+    idle: Arc<Mutex<Idle>>,
 }
 
 impl Dialer {
@@ -37,9 +38,9 @@ impl Dialer {
 
     /// A call is never repeated here, as it may have taken effect. So a connection that the peer
     /// has closed meanwhile is weeded out first: an open one has nothing to read.
-    fn reuse(&self, address: &str) -> Option<Connection> {
+    fn reuse(&self, key: &(Purpose, String)) -> Option<Connection> {
         let mut idle = self.idle.lock();
-        let kept = idle.get_mut(address)?;
+        let kept = idle.get_mut(key)?;
         std::iter::from_fn(|| kept.pop())
             .find_map(|mut it| it.read_u8().now_or_never().is_none().then_some(it))
     }
@@ -58,23 +59,32 @@ impl Dialer {
         connection.write_all(&purpose.greeting()).await?;
         Ok(connection)
     }
+
+    /// Sends a frame and reads one, on a connection that is kept for later calls.
+    pub async fn call_for(
+        &self,
+        purpose: Purpose,
+        address: &str,
+        request: Bytes,
+    ) -> io::Result<Bytes> {
+        let key = (purpose, address.to_owned());
+        let mut connection = match self.reuse(&key) {
+            Some(open) => open,
+            None => self.connect(address, purpose).await?,
+        };
+        write_frame(&mut connection, request).await?;
+        let reply = read_frame(&mut connection, PEER_MESSAGE_BYTES_MAX).await?;
+        let mut idle = self.idle.lock();
+        let kept = idle.entry(key).or_default();
+        kept.extend((kept.len() < CALLS_MAX).then_some(connection));
+        Ok(reply)
+    }
 }
 
 impl Transport for Dialer {
     fn call(&self, address: &str, request: Bytes) -> BoxFuture<'static, io::Result<Bytes>> {
         let (dialer, address) = (self.clone(), address.to_owned());
-        Box::pin(async move {
-            let mut connection = match dialer.reuse(&address) {
-                Some(open) => open,
-                None => dialer.connect(&address, Purpose::Calls).await?,
-            };
-            write_frame(&mut connection, request).await?;
-            let reply = read_frame(&mut connection, PEER_MESSAGE_BYTES_MAX).await?;
-            let mut idle = dialer.idle.lock();
-            let kept = idle.entry(address).or_default();
-            kept.extend((kept.len() < IDLE_MAX).then_some(connection));
-            Ok(reply)
-        })
+        Box::pin(async move { dialer.call_for(Purpose::Calls, &address, request).await })
     }
 }
 

@@ -17,7 +17,7 @@ use super::{MAGIC, Purpose, Stream, read_frame, write_frame};
 use crate::broker::Broker;
 use crate::http::status;
 use crate::net::{Accepted, Acceptor, Budget, Ending, Plain, Tls, accept_each, accept_tls, tune};
-use crate::{heal, replication};
+use crate::{heal, replication, transactions};
 
 const CONNECTIONS_MAX: usize = 4096;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
@@ -55,23 +55,23 @@ pub(super) async fn serve(
 impl Server {
     async fn answer(&self, stream: TcpStream) -> Result<Infallible, Ending> {
         let greeted = timeout(HANDSHAKE_LIMIT, self.accept(stream)).await;
-        match greeted.map_err(|_| Ending::Refused("it never said who it is".into()))?? {
-            (Accepted::Plain(stream), Purpose::Calls) => self.take_calls(stream).await,
-            (Accepted::Tls(stream), Purpose::Calls) => self.take_calls(stream).await,
-            (Accepted::Plain(stream), Purpose::Status) => {
-                Err(status::answer(stream, self.broker.get()).await)
+        let (stream, purpose) =
+            greeted.map_err(|_| Ending::Refused("it never said who it is".into()))??;
+        let boxed = |stream| -> Box<dyn Stream> {
+            match stream {
+                Accepted::Plain(stream) => Box::new(stream),
+                Accepted::Tls(stream) => stream,
             }
-            (Accepted::Tls(stream), Purpose::Status) => {
-                Err(status::answer(stream, self.broker.get()).await)
+        };
+        Err(match purpose {
+            Purpose::Calls => return self.take_calls(boxed(stream)).await,
+            Purpose::Following => self.feed(stream, self.started()?).await,
+            Purpose::Status => status::answer(boxed(stream), self.broker.get()).await,
+            Purpose::Repair => heal::give(boxed(stream), self.started()?).await,
+            Purpose::Transactions => {
+                transactions::answer_peer(boxed(stream), self.started()?).await
             }
-            (Accepted::Plain(stream), Purpose::Repair) => {
-                Err(heal::give(stream, self.started()?).await)
-            }
-            (Accepted::Tls(stream), Purpose::Repair) => {
-                Err(heal::give(stream, self.started()?).await)
-            }
-            (stream, Purpose::Following) => Err(self.feed(stream, self.started()?).await),
-        }
+        })
     }
 
     async fn accept(&self, mut stream: TcpStream) -> Result<(Accepted, Purpose), Ending> {
@@ -116,8 +116,8 @@ impl Server {
 async fn greet(stream: &mut impl Stream) -> Result<Purpose, Ending> {
     let mut greeting = [0; 6];
     stream.read_exact(&mut greeting).await.map_err(Ending::Disconnected)?;
-    let mut known =
-        [Purpose::Calls, Purpose::Following, Purpose::Status, Purpose::Repair].into_iter();
+    use Purpose::*;
+    let mut known = [Calls, Following, Status, Repair, Transactions].into_iter();
     known.find(|purpose| purpose.greeting() == greeting).ok_or_else(|| {
         Ending::Refused(match greeting {
             [.., purpose, version] if greeting[..4] == MAGIC => {

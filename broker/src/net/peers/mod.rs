@@ -16,7 +16,7 @@ use larch_controller::{PeerService, Peers};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::JoinSet;
 
-pub use dial::Dialer;
+pub use dial::{CALLS_MAX, Dialer};
 
 use super::Certificates;
 use crate::broker::Broker;
@@ -27,12 +27,13 @@ pub(super) const MAGIC: [u8; 4] = *b"LRCP";
 const VERSION: u8 = 1;
 
 /// What a connection is for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Calls = 0,
     Following = 1,
     Status = 2,
     Repair = 3,
+    Transactions = 4,
 }
 
 impl Purpose {

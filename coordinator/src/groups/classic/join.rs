@@ -3,11 +3,11 @@
 use larch_protocol::ErrorCode;
 use larch_protocol::wire::{JoinGroupRequest, JoinGroupResponse};
 
-use crate::Now;
 use crate::groups::record::{ClassicHead, ClassicMember, Head, Id, Identity, Member, Offer, Phase};
 use crate::groups::refusal::{Refusable, join_refusal};
-use crate::groups::turn::{Turn, check_name, millis, require};
+use crate::groups::turn::{Turn, check_name, millis};
 use crate::groups::{Answer, Caller, Groups, ID_BYTES_MAX, PROTOCOLS_MAX, Settings, Waiter};
+use crate::{Now, require};
 
 /// A JoinGroup that is sound in itself.
 pub(in crate::groups) struct Applicant<'a> {

@@ -19,9 +19,9 @@ pub(super) use join::Applicant;
 
 use super::record::{ClassicHead, ClassicMember, Head, Id, Member, Phase};
 use super::refusal::{Refusable, join_refusal, sync_refusal};
-use super::turn::{Duty, Turn, check_name, require};
+use super::turn::{Duty, Turn, check_name};
 use super::{Answer, Caller, Groups, Waiter};
-use crate::Now;
+use crate::{Now, require};
 
 impl Groups {
     /// Takes a SyncGroup, which is answered once the leader has sent its own.

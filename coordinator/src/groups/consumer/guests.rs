@@ -14,7 +14,8 @@ use super::{Objection, object};
 use crate::groups::classic::Applicant;
 use crate::groups::payload::{self, CONSUMER};
 use crate::groups::record::*;
-use crate::groups::turn::{Duty, Timer, Turn, require};
+use crate::groups::turn::{Duty, Timer, Turn};
+use crate::require;
 
 impl Turn<'_> {
     /// A classic group's members as they would be in a consumer group.

@@ -17,9 +17,9 @@ pub(super) use subscriptions::Matches;
 
 use super::catalog::by_topic;
 use super::record::{Assignor, Consumer, ConsumerHead, Id, Member, Partitions};
-use super::turn::{Duty, Turn, require};
+use super::turn::{Duty, Turn};
 use super::{Caller, Groups, ID_BYTES_MAX, Refusable};
-use crate::Now;
+use crate::{Now, require};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
@@ -190,7 +190,7 @@ impl Turn<'_> {
         }
         if let Some(pattern) = request.subscribed_topic_regex.as_deref() {
             if member.pattern.as_deref() != Some(pattern) {
-                let checked = subscriptions::compile(pattern);
+                let checked = crate::Pattern::new(pattern);
                 checked.map_err(|why| object(ErrorCode::INVALID_REGULAR_EXPRESSION, why))?;
             }
             member.pattern = (!pattern.is_empty()).then(|| pattern.to_owned());

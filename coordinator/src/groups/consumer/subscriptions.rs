@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use larch_protocol::TopicId;
-use regex::bytes::{Regex, RegexBuilder};
 
+use crate::Pattern;
 use crate::groups::record::{Consumer, Head};
 use crate::groups::turn::Turn;
-use crate::groups::{Caller, Catalog, PATTERN_BYTES_MAX};
-
-const COMPILED_BYTES_MAX: usize = 1 << 20;
+use crate::groups::{Caller, Catalog};
 
 /// The topics that each of a group's patterns matched in one catalog.
 pub(in crate::groups) struct Matches {
@@ -17,23 +15,9 @@ pub(in crate::groups) struct Matches {
     by_pattern: BTreeMap<String, Vec<TopicId>>,
 }
 
-/// As in Kafka, a pattern must match the whole name. Names are ASCII.
-pub(super) fn compile(pattern: &str) -> Result<Regex, String> {
-    if pattern.len() > PATTERN_BYTES_MAX {
-        return Err(format!("the pattern is longer than {PATTERN_BYTES_MAX} bytes"));
-    }
-    let build = |pattern: &str| {
-        let built =
-            RegexBuilder::new(pattern).unicode(false).size_limit(COMPILED_BYTES_MAX).build();
-        built.map_err(|cause| format!("{:.2000}", cause.to_string()))
-    };
-    // Alone first, or `a)(b` would pass.
-    build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")))
-}
-
 fn matching(pattern: &str, catalog: &Catalog) -> Vec<TopicId> {
-    let Ok(regex) = compile(pattern) else { return Vec::new() };
-    let topics = catalog.topics().filter(|(name, ..)| regex.is_match(name.as_bytes()));
+    let Ok(pattern) = Pattern::new(pattern) else { return Vec::new() };
+    let topics = catalog.topics().filter(|(name, ..)| pattern.matches(name));
     topics.map(|(_, id, _)| id).collect()
 }
 

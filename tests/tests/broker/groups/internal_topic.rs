@@ -60,9 +60,9 @@ fn there_is_no_coordinator_until_the_offsets_topic_can_have_all_its_replicas() {
 }
 
 #[test]
-fn a_transactional_id_has_no_coordinator() {
+fn a_share_group_has_no_coordinator() {
     let larch = Larch::start();
-    let request = message!(FindCoordinatorRequest { key: "t".into(), key_type: 1 });
+    let request = message!(FindCoordinatorRequest { key: "t".into(), key_type: 2 });
     let found = Group::new(&larch, "t", 1).call(request, 3);
     assert_eq!(ErrorCode(found.error_code), ErrorCode::COORDINATOR_NOT_AVAILABLE);
 }

@@ -6,5 +6,5 @@ mod internal_topic;
 mod migration;
 mod offsets;
 mod operation;
-mod support;
+pub mod support;
 pub mod versions;

@@ -10,6 +10,7 @@ use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, frame, message};
 use larch_tests::Broker;
 use larch_tests::raw::request::{self, LATEST};
+use larch_tests::raw::transactor::{Style, Transactor, added};
 use larch_tests::raw::{self, Connection, batch};
 
 use super::members::{Classic, Consumer, Group};
@@ -31,6 +32,8 @@ pub enum Cast {
     Nobody,
     Classic,
     Consumer,
+    /// Nobody, and a producer has a transaction open.
+    Producer,
 }
 
 impl Cast {
@@ -39,6 +42,9 @@ impl Cast {
             Api::JoinGroup | Api::SyncGroup | Api::Heartbeat | Api::LeaveGroup => Cast::Classic,
             Api::DescribeGroups => Cast::Classic,
             Api::ConsumerGroupHeartbeat | Api::ConsumerGroupDescribe => Cast::Consumer,
+            Api::AddPartitionsToTxn | Api::AddOffsetsToTxn | Api::TxnOffsetCommit => Cast::Producer,
+            Api::EndTxn | Api::WriteTxnMarkers | Api::DescribeProducers => Cast::Producer,
+            Api::DescribeTransactions | Api::ListTransactions => Cast::Producer,
             _ => Cast::Nobody,
         }
     }
@@ -51,6 +57,7 @@ pub struct Scene<'a> {
     log_dir: StrBytes,
     classic: Option<Classic>,
     consumer: Option<Consumer>,
+    pub producer: Option<Transactor>,
     /// What nobody without rights may learn, by kind.
     pub secrets: Vec<(&'static str, Vec<u8>)>,
 }
@@ -73,6 +80,12 @@ impl<'a> Scene<'a> {
         let classic = (cast == Cast::Classic).then(|| group.sole_classic(&[0]));
         let mut consumer = (cast == Cast::Consumer).then(|| group.consumer(MEMBER));
         consumer.iter_mut().for_each(|member| member.wait_owning(1));
+        let mut producer =
+            (cast == Cast::Producer).then(|| Transactor::start(broker, name, Style::Old));
+        if let Some(producer) = &mut producer {
+            producer.write(broker, name, 0, &[RECORD]).unwrap();
+            producer.commit_offset(broker, name, name, 2).unwrap();
+        }
 
         let member = classic.as_ref().map_or(MEMBER.into(), Classic::id);
         let dirs = root.call(&DescribeLogDirsRequest::default(), 4).results;
@@ -88,7 +101,7 @@ impl<'a> Scene<'a> {
             ("quota", CLIENT.into()),
             ("directory", log_dir.as_str().into()),
         ];
-        Scene { group, log_dir, classic, consumer, secrets }
+        Scene { group, log_dir, classic, consumer, producer, secrets }
     }
 }
 
@@ -129,6 +142,7 @@ impl<'a> Visitor<'a> {
         let (scene, version) = (self.scene, self.version);
         let (group, name, id) = (scene.group, scene.group.name, scene.group.id());
         let classic = || scene.classic.as_ref().unwrap();
+        let producer = || scene.producer.as_ref().unwrap();
         // No wildcard: a new request does not compile until it is tried here.
         let code = match api {
             Api::ApiVersions => {
@@ -171,6 +185,37 @@ impl<'a> Visitor<'a> {
             }
             Api::DeleteRecords => {
                 self.call(request::delete_records(name, 0, 1)).topics[0].partitions[0].error_code
+            }
+
+            Api::AddPartitionsToTxn => added(&self.call(producer().add_request(name, &[0])))[0].0,
+            Api::AddOffsetsToTxn => self.call(producer().add_offsets_request(name)).error_code,
+            Api::TxnOffsetCommit => {
+                self.call(producer().commit_request(name, name, 3)).topics[0].partitions[0]
+                    .error_code
+            }
+            Api::EndTxn => self.call(producer().end_request(true)).error_code,
+            Api::WriteTxnMarkers => {
+                let reply = self.call(producer().abort_request(name, 0));
+                reply.markers[0].topics[0].partitions[0].error_code
+            }
+            Api::DescribeProducers => {
+                use describe_producers_request::TopicRequest;
+                let topics = vec![message!(TopicRequest { name: id, partition_indexes: vec![0] })];
+                let reply = self.call(message!(DescribeProducersRequest { topics }));
+                let found = &reply.topics[0].partitions[0];
+                assert_eq!(found.active_producers.is_empty(), found.error_code != 0);
+                found.error_code
+            }
+            Api::DescribeTransactions => {
+                let request = message!(DescribeTransactionsRequest { transactional_ids: vec![id] });
+                let found = self.call(request).transaction_states.remove(0);
+                assert_eq!(found.topics, [], "the manual's right does not show the topics");
+                found.error_code
+            }
+            Api::ListTransactions => {
+                let reply = self.call(ListTransactionsRequest::default());
+                reply.transaction_states.iter().find(|it| it.transactional_id == id)?;
+                reply.error_code
             }
 
             Api::Metadata => {

@@ -42,9 +42,12 @@ fn requests() -> impl Iterator<Item = (Api, i16)> {
 /// What a request is answered with for lack of a right on this kind of resource.
 fn denial(api: Api, version: i16, kind: ResourceType) -> Option<ErrorCode> {
     match (api, version, kind) {
-        (Api::ListGroups, ..) | (Api::DescribeLogDirs, ..3, _) => None,
+        (Api::ListGroups | Api::ListTransactions, ..) | (Api::DescribeLogDirs, ..3, _) => None,
         (Api::InitProducerId, ..) | (.., ResourceType::Cluster) => Some(CLUSTER_DENIED),
         (.., ResourceType::Group) => Some(GROUP_DENIED),
+        (.., ResourceType::TransactionalId) => {
+            Some(ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED)
+        }
         _ => Some(TOPIC_DENIED),
     }
 }
@@ -52,7 +55,12 @@ fn denial(api: Api, version: i16, kind: ResourceType) -> Option<ErrorCode> {
 #[test]
 fn a_user_with_no_rights_reads_nothing_and_changes_nothing_by_any_request() {
     let (larch, mut ann) = start();
-    let casts = [("hush-a", Cast::Nobody), ("hush-b", Cast::Classic), ("hush-c", Cast::Consumer)];
+    let casts = [
+        ("hush-a", Cast::Nobody),
+        ("hush-b", Cast::Classic),
+        ("hush-c", Cast::Consumer),
+        ("hush-d", Cast::Producer),
+    ];
     let mut scenes = casts.map(|(name, cast)| Scene::new(&larch, name, cast));
     let secrets = Vec::from_iter(scenes.iter().flat_map(|scene| scene.secrets.clone()));
     scenes.iter_mut().for_each(|scene| scene.secrets = secrets.clone());
@@ -176,8 +184,9 @@ fn state(larch: &Larch, scenes: &[Scene<'_>]) -> Vec<String> {
             root.call(&message!(DescribeUserScramCredentialsRequest { users: None }), 0)
         ),
     ];
-    for Scene { group, .. } in scenes {
+    for Scene { group, producer, .. } in scenes {
         state.extend([
+            format!("{:?}", producer.as_ref().map(|it| it.describe(larch))),
             format!("{:?} {:?}", root.offsets(group.name, 0), root.read_values(group.name, 0)),
             format!("{:?}", root.call(&describe_configs(TOPIC, group.name), 4)),
             format!("{:?}", group.fetch(None, -1)),
@@ -202,7 +211,9 @@ fn the_rights_in_the_manual_are_enough_for_each_request_and_no_less_will_do() {
         for (index, &(needed, on)) in needs.iter().enumerate() {
             let mut less = enough.clone();
             less.remove(index);
-            less.extend(all_but(needed).map(|it| allow(it, on, &name)));
+            // The manual names this other way to have it.
+            let brings = |&it: &_| api == Api::WriteTxnMarkers && it == Operation::ClusterAction;
+            less.extend(all_but(needed).filter(|it| !brings(it)).map(|it| allow(it, on, &name)));
             give(&larch, &less);
             let expected = denial(api, version, on);
             assert_eq!(visitor.attempt(api), expected, "{api:?} v{version} without {needed}");

@@ -5,6 +5,7 @@ use larch_protocol::acl::ResourceType::{Cluster, Topic, TransactionalId};
 use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, message};
 use larch_tests::Broker;
+use larch_tests::raw::transactor::{Style, Transactor};
 use larch_tests::raw::{batch, records_in, request};
 
 use super::members::Group;
@@ -103,6 +104,7 @@ fn producer_ids_and_transactional_ids_have_rights_of_their_own() {
     give(&larch, &[allow(Write, Topic, "t"), deny(Write, Topic, "*")]);
     assert_eq!(ann.call(&init_producer_id(), 4).error_code, CLUSTER_DENIED.0);
 
+    Transactor::start(&larch, "x", Style::Old);
     let mut with_an_id = |acls: &[_]| {
         give(&larch, acls);
         let (mut init, mut produce) = (init_producer_id(), produce_to(&["t"]));
@@ -114,7 +116,7 @@ fn producer_ids_and_transactional_ids_have_rights_of_their_own() {
     let denied = ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED;
     assert_eq!(with_an_id(&[allow(Write, Topic, "t")]), ([denied; 2], denied));
     let both = [allow(Write, Topic, "t"), allow(Write, TransactionalId, "x")];
-    assert_eq!(with_an_id(&both), ([ErrorCode::COORDINATOR_NOT_AVAILABLE; 2], OK));
+    assert_eq!(with_an_id(&both), ([OK; 2], OK));
 }
 
 #[test]

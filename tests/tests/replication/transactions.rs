@@ -1,0 +1,100 @@
+//! Transactions whose coordinators and leaders die, and whose markers are compacted.
+
+use std::time::Duration;
+
+use larch_protocol::batch::{Marker, batches};
+use larch_tests::raw::keyed;
+use larch_tests::raw::transactor::*;
+use larch_tests::{Broker, Cluster, UNHURRIED, wait_until};
+
+use crate::support::*;
+
+/// Makes the producer's coordinator lead the topic, and kills it. Gives it, and a node that lives.
+fn kill_coordinator_and_leader(cluster: &mut Cluster, producer: &Transactor) -> (i32, i32) {
+    let (victim, _) = coordinator(cluster, TRANSACTION_KEY, &producer.id);
+    cluster.elect(T, victim);
+    cluster.kill_nodes(&[victim]);
+    (victim, cluster.others(victim)[0])
+}
+
+#[test]
+fn records_and_offsets_take_effect_together_or_not_at_all_when_coordinator_and_leader_die_between()
+{
+    let mut cluster = three().start();
+    cluster.create_on(T, &[1, 2, 3], &[]);
+    let mut producer = Transactor::start(&cluster, "x", Style::New);
+    coordinator(&cluster, GROUP_KEY, "g");
+    for (value, offset, goes_on) in [("both", 1, true), ("neither", 2, false)] {
+        cluster.wait_whole();
+        producer.write(&cluster, T, 0, &[value]).unwrap();
+        let (victim, survivor) = kill_coordinator_and_leader(&mut cluster, &producer);
+        let via = &cluster[survivor];
+        producer.commit_offset(via, "g", T, offset).unwrap();
+        match goes_on {
+            true => producer.finish(via, true),
+            false => drop(Transactor::start(via, "x", Style::Old)),
+        }
+        assert_eq!(read_committed(via, T, 0), (vec!["both".into()], 2 * offset));
+        assert_eq!(offset_of(via, "g", T, true), Ok(1));
+        cluster[victim].restart();
+        cluster.wait_all_in_sync(T);
+    }
+}
+
+#[test]
+fn a_commit_that_was_decided_is_finished_by_the_next_coordinator() {
+    // The topic's only replica is on a node that has no part of the internal topics.
+    let mut cluster = three().start();
+    let mut producer = Transactor::start(&cluster, "x", Style::Old);
+    coordinator(&cluster, GROUP_KEY, "g");
+    let alone = cluster.add_node();
+    cluster.wait_whole();
+    cluster.create_on(T, &[alone], &[]);
+    producer.write(&cluster, T, 0, &["a"]).unwrap();
+    producer.commit_offset(&cluster, "g", T, 1).unwrap();
+
+    cluster[alone].stop();
+    producer.end(&cluster, true).unwrap();
+    wait_until("the offset to count", || offset_of(&cluster, "g", T, true) == Ok(1));
+    assert_eq!(&*producer.describe(&cluster).transaction_state, "PrepareCommit");
+    let (victim, _) = coordinator(&cluster, TRANSACTION_KEY, "x");
+    cluster.kill_nodes(&[victim]);
+    cluster[alone].restart();
+    producer.wait_state(&cluster[alone], "CompleteCommit");
+    assert_eq!(read_committed(&cluster[alone], T, 0), (vec!["a".into()], 2));
+}
+
+#[test]
+fn an_abort_stays_hidden_when_a_replica_that_was_away_during_compaction_leads() {
+    let mut cluster = apart(0).toml(UNHURRIED).start();
+    let mut producer = Transactor::start(&cluster, "x", Style::New);
+    assert_eq!([(); 3].map(|()| cluster.add_node()), [A, B, C]);
+    cluster.wait_whole();
+    let configs = ["cleanup.policy=compact", "max.compaction.lag.ms=200", "delete.retention.ms=0"];
+    cluster.create_on(T, &[A, B, C], &configs);
+    producer.write(&cluster, T, 0, &["k=committed"]).unwrap();
+    producer.finish(&cluster, true);
+    producer.write(&cluster, T, 0, &["k=aborted"]).unwrap();
+    cluster[C].stop();
+
+    producer.finish(&cluster, false);
+    cluster.connect_to_leader(T, 0).produce(T, 0, keyed::batch(["later=1"])).unwrap();
+    let has_aborted =
+        |cluster: &Cluster, id| cluster.stored(id, T).windows(7).any(|it| it == b"aborted");
+    wait_until("the others to compact", || !has_aborted(&cluster, A) && !has_aborted(&cluster, B));
+    // Its retention is over, and a pass is looked for every second.
+    assert_lasts(Duration::from_secs(3), "the abort's marker", || {
+        let served = cluster[A].connect().read_batches(T, 0);
+        batches(&served)
+            .flatten()
+            .any(|it| it.header.base_offset.0 == 3 && Marker::of(&it).is_some())
+    });
+    assert!(has_aborted(&cluster, C));
+
+    cluster[C].restart();
+    cluster.elect(T, C);
+    let expected = (vec!["k=committed".into(), "1".into()], 5);
+    assert_eq!(read_committed(&cluster, T, 0), expected);
+    wait_until("it to compact too", || !has_aborted(&cluster, C));
+    assert_eq!(read_committed(&cluster, T, 0), expected);
+}
