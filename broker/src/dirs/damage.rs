@@ -33,8 +33,6 @@ impl DirStatus {
     }
 
     pub fn scrub(&self) -> Option<Scrub> {
-        let heal::ScrubStatus { running, read_bytes, total_bytes, finished_ms } =
-            heal::scrub_status(self.run.as_ref()?);
-        Some(message!(Scrub { running, read_bytes, total_bytes, finished_ms }))
+        self.run.as_deref().map(heal::scrub_status)
     }
 }

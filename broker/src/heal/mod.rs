@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 pub use exchange::give;
 pub use repair::{discard, repair_damage};
-pub use scrub::{ScrubStatus, scrub, scrub_now, scrub_status};
+pub use scrub::{scrub, scrub_now, scrub_status};
 
 use crate::broker::Broker;
 
@@ -46,7 +46,7 @@ type Unrepaired = Vec<(Range<Offset>, Outlook)>;
 
 /// The outlook of a damaged offset in this broker's replica.
 pub fn outlook(broker: &Broker, id: PartitionId, offset: Offset) -> Outlook {
-    let is_alone = |it: &Partition| it.replicas.len() == 1 && !has_former_copy(it);
+    let is_alone = |it: &Partition| it.replicas.len() == 1 && !it.has_former_copy();
     if broker.image().partition(id).is_some_and(is_alone) {
         return Outlook::Lost;
     }
@@ -67,9 +67,4 @@ pub fn may_regain(broker: &Broker, log: &Log, end: Offset) -> bool {
 /// Whether an attempt is under way. Its bytes are counted by the time that it ends.
 pub fn is_repairing(run: &crate::dirs::DirRun) -> bool {
     run.healing.turn.try_lock().is_err()
-}
-
-/// A rebuild within one broker keeps the old copy until the new one is whole.
-fn has_former_copy(partition: &Partition) -> bool {
-    partition.replicas.iter().any(|replica| replica.former().is_some())
 }

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::exchange::{Donor, own_gift};
-use super::{Outlook, Unrepaired, has_former_copy};
+use super::{Outlook, Unrepaired};
 use crate::broker::Broker;
 use crate::dirs::{DirRun, Offline};
 
@@ -235,7 +235,7 @@ impl<'a> Attempt<'a> {
             let image = broker.image();
             let partition = image.partition(id).filter(|_| !wanted.is_empty());
             let partition = partition.ok_or(Outlook::Waiting)?;
-            (Vec::from_iter(partition.nodes()), has_former_copy(partition))
+            (Vec::from_iter(partition.nodes()), partition.has_former_copy())
         };
         nodes.retain(|&node| node != broker.node() || has_former_copy);
         nodes.sort_by_key(|node| self.away.contains(node));

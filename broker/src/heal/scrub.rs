@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use larch_protocol::now_ms;
+use larch_protocol::admin::Scrub;
+use larch_protocol::{message, now_ms};
 use larch_storage::Scrubber;
 use larch_storage::workers::Lane;
 use parking_lot::Mutex;
@@ -23,18 +24,6 @@ const YIELDS_MAX: usize = 10;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The clock may be set meanwhile.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
-
-/// How a directory's scrubbing stands.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ScrubStatus {
-    pub running: bool,
-    /// Of the pass that is running.
-    pub read_bytes: u64,
-    /// What the directory's logs hold now.
-    pub total_bytes: u64,
-    /// When the last whole pass ended.
-    pub finished_ms: Option<i64>,
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Scrubbing {
@@ -57,12 +46,12 @@ pub fn scrub_now(run: &DirRun) {
     asked.notify_one();
 }
 
-pub fn scrub_status(run: &DirRun) -> ScrubStatus {
+pub fn scrub_status(run: &DirRun) -> Scrub {
     let total_bytes = run.dir.logs().iter().map(|log| log.size_bytes()).sum();
     let State { is_wanted, read_bytes, finished_ms } = *run.healing.scrubbing.state.lock();
     let running = is_wanted || read_bytes.is_some();
     let read_bytes = read_bytes.filter(|_| !is_wanted).unwrap_or(0);
-    ScrubStatus { running, read_bytes, total_bytes, finished_ms }
+    message!(Scrub { running, read_bytes, total_bytes, finished_ms })
 }
 
 /// Ends when the directory goes offline.

@@ -8,7 +8,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use larch_protocol::now_ms;
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::Region;
@@ -20,7 +19,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedWriteHalf;
 
 use super::budget::Budget;
-use super::transport::{SendError, Transport, give_way, is_in_the_way};
+use super::transport::{SendError, Transport, give_way, is_in_the_way, open_cold};
 use crate::dirs::DirRun;
 
 /// Replies up to this size are gathered into one write.
@@ -88,10 +87,7 @@ impl Plain {
         self.room().await.map_err(SendError::Socket)?;
         let (half, region, verifies) = (self.half.clone(), region.clone(), dir.verifies_reads);
         let send = move || {
-            let file = file.map_or_else(|| region.open(), Ok)?;
-            if verifies {
-                region.verify_first(bytes, &*file, now_ms())?;
-            }
+            let file = open_cold(&region, bytes, file, verifies)?;
             let sent = file.send_to((*half).as_ref().as_fd(), region.position(), bytes);
             Ok((file, sent))
         };

@@ -5,7 +5,6 @@
 use std::io;
 use std::sync::Arc;
 
-use larch_protocol::now_ms;
 use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::Region;
@@ -15,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 use super::budget::{Budget, Charge};
-use super::transport::{SendError, Transport, give_way, is_in_the_way};
+use super::transport::{SendError, Transport, give_way, is_in_the_way, open_cold};
 use crate::dirs::DirRun;
 
 /// Small enough to stay in a core's cache from the read to the write.
@@ -82,10 +81,7 @@ impl Tls {
         let (mut chunk, region) = (std::mem::take(&mut self.chunk), region.clone());
         let verifies = dir.verifies_reads;
         let read = move || {
-            let file = file.map_or_else(|| region.open(), Ok)?;
-            if verifies {
-                region.verify_first(count, &*file, now_ms())?;
-            }
+            let file = open_cold(&region, count, file, verifies)?;
             region.read(&*file, &mut chunk.bytes[chunk.filled..][..count])?;
             Ok::<_, SendError>((file, chunk))
         };

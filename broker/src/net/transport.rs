@@ -1,7 +1,10 @@
 //! What a connection needs from the two send paths.
 
 use std::io;
+use std::sync::Arc;
 
+use larch_protocol::now_ms;
+use larch_storage::disk::File;
 use larch_storage::health::SendFailure;
 use larch_storage::log::{ReadError, Region, RegionError};
 
@@ -71,4 +74,19 @@ impl From<Offline> for SendError {
     fn from(offline: Offline) -> SendError {
         SendError::Gone(offline.to_string())
     }
+}
+
+/// Opens a region's file unless it is open, and checks its first `bytes` if reads are verified. It
+/// waits for the disk.
+pub(super) fn open_cold(
+    region: &Region,
+    bytes: usize,
+    file: Option<Arc<dyn File>>,
+    verifies: bool,
+) -> Result<Arc<dyn File>, SendError> {
+    let file = file.map_or_else(|| region.open(), Ok)?;
+    if verifies {
+        region.verify_first(bytes, &*file, now_ms())?;
+    }
+    Ok(file)
 }

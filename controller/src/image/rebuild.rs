@@ -82,6 +82,11 @@ impl Replica {
 }
 
 impl Partition {
+    /// A rebuild within one broker keeps the old copy until the new one is whole.
+    pub fn has_former_copy(&self) -> bool {
+        self.replicas.iter().any(|replica| replica.former().is_some())
+    }
+
     /// The new copy that is being made in place of a broker's old one, there or elsewhere.
     pub fn rebuild_from(&self, node: NodeId) -> Option<(&Replica, Rebuild)> {
         let is_heir = |it: &&Replica| match it.replaces() {

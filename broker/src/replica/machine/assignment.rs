@@ -87,7 +87,7 @@ impl Assignment {
             recorded_doubt: own.last_doubt.filter(|it| it.0 == broker.epoch).map(|it| it.1),
             report: own.report,
             is_rebuilt: partition.may_end_rebuild(node, topic.min_in_sync(partition)),
-            has_former_copy: partition.replicas.iter().any(|it| it.former().is_some()),
+            has_former_copy: partition.has_former_copy(),
             replicas: [own].into_iter().chain(others).map(peer).collect(),
         })
     }
