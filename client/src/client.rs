@@ -20,7 +20,7 @@ use crate::metadata::{Metadata, Newest, check_name};
 use crate::retry::retry;
 use crate::{
     Admin, ClientConfig, Connection, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer,
-    Producer, ProducerConfig, Result, Topic,
+    Producer, ProducerConfig, Result, Topic, TransactionConfig, TransactionalProducer,
 };
 
 /// How long one broker has a look-up to itself before the next is asked as well.
@@ -71,6 +71,15 @@ impl Client {
     /// Starts a producer. With `acks=all` this waits for the cluster to give it an id.
     pub async fn producer(&self, config: ProducerConfig) -> Result<Producer> {
         Producer::start(self.clone(), config).await
+    }
+
+    /// Starts a producer of transactions. This fences every earlier producer with the same
+    /// transactional id, and ends the transaction that it left.
+    pub async fn transactional_producer(
+        &self,
+        config: TransactionConfig,
+    ) -> Result<TransactionalProducer> {
+        TransactionalProducer::start(self, config).await
     }
 
     /// A consumer with no partitions assigned yet.

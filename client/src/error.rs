@@ -121,6 +121,31 @@ pub enum Error {
          the records since the last commit will be read again"
     )]
     PartitionsLost { group: String },
+    /// The producer has lost its transactional id for good. Brokers do not say to which cause.
+    #[error(
+        "the producer with transactional id {id:?} is fenced: a newer one has that id, an operator \
+         aborted its transaction, or the transaction outlasted its timeout; \
+         start a new producer only if no other has taken over"
+    )]
+    Fenced { id: String },
+    /// The transaction was aborted before this record was sent.
+    #[error("its transaction was aborted; send it again in the next one")]
+    Aborted,
+    /// Nothing can follow a commit whose outcome is unknown.
+    #[error(
+        "the last commit of transactional id {id:?} has no known outcome; \
+         repeat it with `commit_again`, or start a new producer"
+    )]
+    CommitUndecided { id: String },
+    /// No producer has used the transactional id, or it has expired.
+    #[error("{address} has no transactional id {id:?}; check the name with `larch-admin txn list`")]
+    NoSuchTransactionalId { address: String, id: String },
+    /// No open transaction has its first record there.
+    #[error(
+        "no open transaction starts at offset {offset} of {topic}:{partition}; \
+         see `larch-admin txn producers {topic}:{partition}`"
+    )]
+    NoSuchTransaction { topic: String, partition: PartitionIndex, offset: Offset },
     /// The records at `offset` cannot be read.
     #[error(
         "{address} cannot give {topic}:{partition} at offset {offset}: {cause}; \
@@ -219,7 +244,10 @@ fn advice(code: ErrorCode) -> &'static str {
         ErrorCode::INCONSISTENT_GROUP_PROTOCOL => {
             "; this client needs the other members to offer the range assignor"
         }
-        ErrorCode::INVALID_SESSION_TIMEOUT => "; choose one within the broker's limits",
+        ErrorCode::INVALID_SESSION_TIMEOUT | ErrorCode::INVALID_TRANSACTION_TIMEOUT => {
+            "; choose one within the broker's limits"
+        }
+        ErrorCode::UNSTABLE_OFFSET_COMMIT => "; wait for it, or see `larch-admin txn list`",
         ErrorCode::UNKNOWN_SERVER_ERROR => "; see the broker's log",
         _ => about_rights(code),
     }

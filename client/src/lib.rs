@@ -1,8 +1,8 @@
 //! An async client for Larch and Apache Kafka, on tokio.
 //!
-//! A [`Client`] finds the cluster and makes a [`Producer`], a [`Consumer`], a [`GroupConsumer`] or
-//! an [`Admin`], each of which follows leaders, reconnects and retries. A [`Connection`] sends
-//! single requests.
+//! A [`Client`] finds the cluster and makes a [`Producer`], a [`TransactionalProducer`], a
+//! [`Consumer`], a [`GroupConsumer`] or an [`Admin`], each of which follows leaders, reconnects and
+//! retries. A [`Connection`] sends single requests.
 //!
 //! ```no_run
 //! use larch_client::{Client, ClientConfig, ConsumerConfig, ProducerConfig, Record, Start};
@@ -34,6 +34,7 @@ mod client;
 mod config;
 mod connection;
 mod consumer;
+mod coordinator;
 mod error;
 mod group;
 mod metadata;
@@ -44,8 +45,8 @@ mod trust;
 
 pub use admin::{
     Admin, Candidates, ConfigEntry, ConfigSource, Group, GroupDescription, GroupMember,
-    GroupProtocol, NewTopic, Progress, Quota, QuotaEntity, QuotaName, Rate, Reassignment,
-    TopicDescription, User,
+    GroupProtocol, NewTopic, PartitionProducer, Progress, Quota, QuotaEntity, QuotaName, Rate,
+    Reassignment, TopicDescription, TransactionDescription, TransactionalId, User,
 };
 pub use client::Client;
 pub use config::{ClientConfig, Login, Tls};
@@ -59,9 +60,12 @@ pub use larch_protocol::admin::{
 };
 pub use larch_protocol::compression::Codec;
 pub use larch_protocol::sasl::{Mechanism, Password, Scram};
-pub use larch_protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, TopicId, acl};
+pub use larch_protocol::{
+    ErrorCode, LeaderEpoch, NodeId, Offset, PartitionIndex, ProducerEpoch, ProducerId, TopicId, acl,
+};
 pub use metadata::{Broker, Cluster, Partition, Topic};
 pub use offsets::{Isolation, OffsetQuery};
 pub use producer::{
-    Ack, Acks, Delivery, DeliveryError, Producer, ProducerConfig, Record, partition_for_key,
+    Ack, Acks, CommitError, Delivery, DeliveryError, Producer, ProducerConfig, Record, Transaction,
+    TransactionConfig, TransactionalProducer, partition_for_key,
 };

@@ -7,6 +7,7 @@ pub mod acl;
 pub mod admin;
 pub mod batch;
 pub mod compression;
+pub mod discard;
 mod error_code;
 pub mod fetch_reply;
 pub mod frame;

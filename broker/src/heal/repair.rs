@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use larch_controller::Rejection;
-use larch_protocol::{ErrorCode, NodeId, Offset, PartitionId, now_ms};
+use larch_protocol::{ErrorCode, NodeId, Offset, PartitionId, discard, now_ms};
 use larch_storage::log::{Gift, Log, Need, Patch, Repair, RewriteError};
 use larch_storage::workers::Lane;
 use tokio::sync::Notify;
@@ -65,24 +65,16 @@ pub async fn discard(
         Rejection::new(ErrorCode::NOT_LEADER_OR_FOLLOWER, why)
     })?;
     let (log, name) = (&replica.log, replica.log.name());
-    let refuse = |why: String| Err(Rejection::new(ErrorCode::INVALID_REQUEST, why));
-    let all = log.damage().into_iter().map(|it| it.offsets);
-    let touched = Vec::from_iter(all.filter(|it| it.start < offsets.end && offsets.start < it.end));
-    let is_cut = |it: &&Range<Offset>| {
-        it.start.max(log.positions().start) < offsets.start || offsets.end < it.end
-    };
-    if let Some(cut) = touched.iter().find(is_cut) {
-        return refuse(format!("{name} is damaged at {}; discard all of that", words(cut)));
-    }
-    let Some(last) = touched.last() else {
-        return refuse(format!("{name} is not damaged at {}; see `dir damage`", words(&offsets)));
-    };
+    let (start, damage) = (log.positions().start, log.damage());
+    let touched = discard::choose(name, &offsets, start, damage, |it| it.offsets.clone())
+        .map_err(|why| Rejection::new(ErrorCode::INVALID_REQUEST, why))?;
+    let (first, last) = (&touched[0].offsets, &touched[touched.len() - 1].offsets);
     if last.end > log.committed() {
         let why = format!("{name} has not committed {} yet; bring its replicas back", words(last));
         return Err(Rejection::new(ErrorCode::NOT_ENOUGH_REPLICAS, why));
     }
 
-    let given_up = touched[0].start..last.end;
+    let given_up = first.start..last.end;
     let mut attempt = Attempt { given_up, ..Attempt::new(broker, &replica.dir, HashSet::new()) };
     let failure = attempt.mend(log).await.unwrap_or_else(|offline| Some(offline.to_string()));
     if log.is_damaged_in(attempt.given_up) {

@@ -58,7 +58,6 @@ impl Admin {
     }
 
     async fn leader_of(&self, topic: &str, partition: PartitionIndex) -> Result<Connection> {
-        let leader = self.client.topic_once(topic).await?.leader(partition)?;
-        require_larch(self.client.broker(leader).await?)
+        require_larch(self.leader(topic, partition).await?)
     }
 }

@@ -1,17 +1,16 @@
 //! Consumer groups of both protocols: listing, describing and deleting them, and their offsets.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use futures_util::future::try_join_all;
 use larch_protocol::wire::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
 };
 use larch_protocol::{ErrorCode, NodeId, message};
 
 use super::Admin;
-use crate::error::{check, left_out};
-use crate::group::{CONSUMER, Coordinator, Membership, assignment_of, decode_assignment};
+use crate::coordinator::Coordinator;
+use crate::error::check;
+use crate::group::{CONSUMER, Membership, assignment_of, decode_assignment};
 use crate::{Assignment, Connection, Error, Offsets, Result};
 
 /// How a group's members agree on who reads what.
@@ -71,18 +70,12 @@ pub struct GroupMember {
 impl Admin {
     /// Every group, by name. Each live broker must answer.
     pub async fn groups(&self) -> Result<Vec<Group>> {
-        let listing = || async {
-            let brokers = self.client.metadata(Some(&[]), false).await?.cluster.brokers;
-            try_join_all(brokers.iter().map(|broker| self.groups_on(broker.id))).await
-        };
-        // Two brokers may list a group while it changes hands.
-        let listed = self.client.retry(listing).await?.into_iter().flatten();
-        Ok(BTreeMap::from_iter(listed.map(|it| (it.name.clone(), it))).into_values().collect())
+        self.gather(|id| self.groups_on(id), |group| group.name.clone()).await
     }
 
     /// A group's state and members.
     pub async fn describe_group(&self, name: &str) -> Result<GroupDescription> {
-        let coordinator = &Coordinator::new(&self.client, name)?;
+        let coordinator = &Coordinator::of_group(&self.client, name)?;
         let describe = |connection: Connection| async move {
             match describe_consumer_group(coordinator, &connection).await {
                 Err(error) if is_not_served(&error) => {
@@ -98,11 +91,11 @@ impl Admin {
 
     /// Deletes a group that has no members, and its offsets.
     pub async fn delete_group(&self, name: &str) -> Result<()> {
-        let coordinator = &Coordinator::new(&self.client, name)?;
+        let coordinator = &Coordinator::of_group(&self.client, name)?;
         let request = &message!(DeleteGroupsRequest { groups_names: vec![name.into()] });
         let delete = |connection: Connection| async move {
             let reply = connection.send(request).await?;
-            let result = only(coordinator, &connection, &reply.results)?;
+            let result = coordinator.only(&connection, &reply.results)?;
             coordinator.check(&connection, result.error_code)
         };
         coordinator.ask(delete).await.map_err(|error| in_words(error, name))
@@ -110,12 +103,12 @@ impl Admin {
 
     /// The offsets that a group has committed. One that does not exist has none.
     pub async fn group_offsets(&self, name: &str) -> Result<Offsets> {
-        Coordinator::new(&self.client, name)?.committed(false).await
+        Coordinator::of_group(&self.client, name)?.committed().await
     }
 
     /// Sets offsets of a group that has no members, and creates it if need be.
     pub async fn set_group_offsets(&self, name: &str, offsets: &Offsets) -> Result<()> {
-        let coordinator = Coordinator::new(&self.client, name)?;
+        let coordinator = Coordinator::of_group(&self.client, name)?;
         coordinator.commit(&Membership::NONE, offsets).await.map_err(|error| in_words(error, name))
     }
 
@@ -151,9 +144,9 @@ async fn describe_consumer_group(
     coordinator: &Coordinator,
     connection: &Connection,
 ) -> Result<GroupDescription> {
-    let group_ids = vec![coordinator.group.as_str().into()];
+    let group_ids = vec![coordinator.key.as_str().into()];
     let reply = connection.send(&message!(ConsumerGroupDescribeRequest { group_ids })).await?;
-    let group = only(coordinator, connection, &reply.groups)?;
+    let group = coordinator.only(connection, &reply.groups)?;
     coordinator.check(connection, group.error_code)?;
     let members = group.members.iter().map(|it| {
         let topics = it.assignment.topic_partitions.iter();
@@ -173,9 +166,9 @@ async fn describe_classic_group(
     coordinator: &Coordinator,
     connection: &Connection,
 ) -> Result<GroupDescription> {
-    let groups = vec![coordinator.group.as_str().into()];
+    let groups = vec![coordinator.key.as_str().into()];
     let reply = connection.send(&message!(DescribeGroupsRequest { groups })).await?;
-    let group = only(coordinator, connection, &reply.groups)?;
+    let group = coordinator.only(connection, &reply.groups)?;
     coordinator.check(connection, group.error_code)?;
     // Before version 6, that is how a missing group is told (KIP-1043).
     if group.group_state.as_str() == "Dead" {
@@ -202,16 +195,12 @@ fn description(
     assignor: &str,
     members: Vec<GroupMember>,
 ) -> GroupDescription {
-    let (name, state) = (coordinator.group.clone(), state.to_owned());
+    let (name, state) = (coordinator.key.clone(), state.to_owned());
     GroupDescription {
         group: Group { name, state, protocol, coordinator: coordinator.id() },
         assignor: (!assignor.is_empty()).then(|| assignor.to_owned()),
         members,
     }
-}
-
-fn only<'a, T>(coordinator: &Coordinator, from: &Connection, listed: &'a [T]) -> Result<&'a T> {
-    listed.first().ok_or_else(|| left_out(from.address(), coordinator.subject()))
 }
 
 /// Java prints an address with a slash before it.

@@ -16,13 +16,15 @@ mod quorum;
 mod quotas;
 mod records;
 mod topics;
+mod transactions;
 mod users;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use larch_protocol::wire::RequestResponsePair;
-use larch_protocol::{ErrorCode, NodeId};
+use larch_protocol::{ErrorCode, NodeId, PartitionIndex};
 use tokio::time::{sleep, timeout};
 
 pub use self::configs::{ConfigEntry, ConfigSource};
@@ -32,6 +34,7 @@ pub use self::moves::{Progress, Reassignment};
 pub use self::quotas::{Quota, QuotaEntity, QuotaName, Rate};
 pub use self::records::TopicDescription;
 pub use self::topics::NewTopic;
+pub use self::transactions::{PartitionProducer, TransactionDescription, TransactionalId};
 pub use self::users::User;
 use crate::metadata::Metadata;
 use crate::retry::wire_ms;
@@ -41,9 +44,9 @@ use crate::{Client, Cluster, Connection, Error, Result};
 const SETTLE_MAX: Duration = Duration::from_secs(3);
 const SETTLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// Manages topics, partitions, groups, log directories, brokers, users, ACLs and quotas, and
-/// describes the cluster. Each call retries until the client's timeout, but an order about a
-/// directory, a leader or a node is sent only once.
+/// Manages topics, partitions, groups, transactions, log directories, brokers, users, ACLs and
+/// quotas, and describes the cluster. Each call retries until the client's timeout, but an order
+/// about a directory, a leader or a node is sent only once.
 #[derive(Clone, Debug)]
 pub struct Admin {
     client: Client,
@@ -70,6 +73,25 @@ impl Admin {
         // Any broker passes a request on, so a cluster that names no controller is still served.
         let id = cluster.controller.or(cluster.brokers.first().map(|broker| broker.id));
         self.client.broker(id.ok_or_else(|| self.client.silence(None))?).await
+    }
+
+    async fn leader(&self, topic: &str, partition: PartitionIndex) -> Result<Connection> {
+        self.client.broker(self.client.topic_once(topic).await?.leader(partition)?).await
+    }
+
+    /// What every live broker lists of the things that it coordinates, by `name`.
+    async fn gather<T, F: Future<Output = Result<Vec<T>>>>(
+        &self,
+        list: impl Fn(NodeId) -> F,
+        name: impl Fn(&T) -> String,
+    ) -> Result<Vec<T>> {
+        let listing = || async {
+            let brokers = self.client.metadata(Some(&[]), false).await?.cluster.brokers;
+            try_join_all(brokers.iter().map(|broker| list(broker.id))).await
+        };
+        // Two brokers may list the same while it changes hands.
+        let listed = self.client.retry(listing).await?.into_iter().flatten();
+        Ok(BTreeMap::from_iter(listed.map(|it| (name(&it), it))).into_values().collect())
     }
 
     /// A connection for an order that any broker takes: to one that `suits`, if such is live.

@@ -61,8 +61,7 @@ impl Admin {
             timeout_ms: self.timeout_ms(),
         });
         let trimming = || async {
-            let leader = self.client.topic_once(topic).await?.leader(partition)?;
-            let connection = self.client.broker(leader).await?;
+            let connection = self.leader(topic, partition).await?;
             let reply = connection.send(&request).await?;
             let (from, subject) = (connection.address(), format!("{topic}:{partition}"));
             let result = reply.topics.first().and_then(|topic| topic.partitions.first());

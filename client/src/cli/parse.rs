@@ -17,6 +17,11 @@ pub fn group(text: &str) -> Result<String, String> {
     if text.is_empty() { Err("a group's name cannot be empty".into()) } else { Ok(text.to_owned()) }
 }
 
+/// A transactional id.
+pub fn transactional_id(text: &str) -> Result<String, String> {
+    if text.is_empty() { Err("a transactional id cannot be empty".into()) } else { Ok(text.into()) }
+}
+
 /// A user's name.
 pub fn user(text: &str) -> Result<String, String> {
     match text.is_empty() || text.contains(char::is_control) {
@@ -44,11 +49,16 @@ pub fn topic_partition(text: &str) -> Result<(String, PartitionIndex), String> {
     Ok((topic(name)?, partition(number)?))
 }
 
+/// One offset.
+pub fn offset(text: &str) -> Result<Offset, String> {
+    let number = text.trim().parse().ok().and_then(Offset::from_wire);
+    number.ok_or_else(|| format!("{text:?} is not an offset; give a number from 0 up"))
+}
+
 /// `A-B` with both included, or one offset.
 pub fn offsets(text: &str) -> Result<RangeInclusive<Offset>, String> {
-    let offset = |digits: &str| digits.trim().parse().ok().and_then(Offset::from_wire);
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match offset(first).zip(offset(last)) {
+    match offset(first).ok().zip(offset(last).ok()) {
         Some((first, last)) if first <= last => Ok(first..=last),
         Some((first, last)) => Err(format!("the lower offset comes first: {last}-{first}")),
         None => Err("write it as FIRST-LAST, like 200-399".into()),

@@ -9,11 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use larch_protocol::batch::{Batch, BatchError, batches};
+use larch_protocol::batch::{Batch, BatchError, Marker, Outcome, batches};
 use larch_protocol::{LeaderEpoch, Offset, PartitionIndex, ProducerId};
-
-/// The key of an abort marker ends in this type, after a version.
-const ABORT: [u8; 2] = [0, 0];
 
 /// One record. Its bytes share the memory of the reply that brought them, so copy what you keep
 /// for long.
@@ -92,7 +89,7 @@ impl Chunk {
         let header = batch.header;
         batch.verify_crc()?;
         // Compaction can leave a header alone, which has no body to decompress.
-        if header.record_count > 0 && !self.is_hidden(&batch, limit_bytes)? {
+        if header.record_count > 0 && !self.is_hidden(&batch) {
             let body = match batch.body(limit_bytes)? {
                 Cow::Borrowed(plain) => bytes.slice_ref(plain),
                 Cow::Owned(unpacked) => unpacked.into(),
@@ -120,24 +117,17 @@ impl Chunk {
     }
 
     /// Whether the batch is a marker, or lies between an aborted transaction's start and marker.
-    fn is_hidden(&mut self, batch: &Batch<'_>, limit_bytes: usize) -> Result<bool, BatchError> {
+    fn is_hidden(&mut self, batch: &Batch<'_>) -> bool {
         let header = &batch.header;
         while let Some((_, producer)) =
             self.aborted.pop_if(|(first, _)| *first < header.end_offset())
         {
             self.aborting.insert(producer);
         }
-        let Some(producer) = header.producer.map(|stamp| stamp.id) else {
-            return Ok(header.is_control());
-        };
-        if header.is_control() {
-            let body = batch.body(limit_bytes)?;
-            let key = header.records(&body).next().transpose()?.and_then(|marker| marker.key);
-            if key.and_then(|key| key.get(2..4)) == Some(&ABORT) {
-                self.aborting.remove(&producer);
-            }
-            return Ok(true);
+        if let Some(Marker { producer, outcome: Outcome::Abort, .. }) = Marker::of(batch) {
+            self.aborting.remove(&producer);
         }
-        Ok(header.is_transactional() && self.aborting.contains(&producer))
+        let is_aborted = header.producer.is_some_and(|stamp| self.aborting.contains(&stamp.id));
+        header.is_control() || (header.is_transactional() && is_aborted)
     }
 }

@@ -15,8 +15,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
 use super::join::Joined;
-use super::{Assignment, Coordinator, GroupConfig, Membership, Offsets};
+use super::{Assignment, GroupConfig, Membership, Offsets};
 use crate::consumer::WARN_AFTER;
+use crate::coordinator::Coordinator;
 use crate::retry::backoff;
 use crate::{Client, Connection, Consumer, Error, Result};
 
@@ -28,6 +29,8 @@ pub(super) struct Term {
     pub consumer: Consumer,
     /// What the group is known to have stored.
     pub committed: Offsets,
+    /// Where each partition's reading began.
+    pub starts: Offsets,
     /// Turns true when the group wants the partitions back, or has taken them.
     pub revoked: watch::Receiver<bool>,
     _held: oneshot::Sender<()>,
@@ -63,7 +66,8 @@ impl Member {
                 _ = revoked.wait_for(|&revoked| revoked) => return Ok(()),
             };
             let (membership, (_held, released)) = (membership.clone(), oneshot::channel());
-            let term = Term { membership, assignment, consumer, committed, revoked, _held };
+            let starts = consumer.positions();
+            let term = Term { membership, assignment, consumer, committed, starts, revoked, _held };
             terms.send(Ok(term)).await.map_err(|_| Error::Closed)?;
             let _dropped = released.await;
             Ok(())
@@ -78,7 +82,8 @@ impl Member {
     /// A consumer that goes on from the group's offsets, and those offsets.
     async fn open(&self, assignment: &Assignment) -> Result<(Consumer, Offsets)> {
         // The heartbeats must not wait behind this.
-        let committed = Coordinator::new(&self.client, &self.config.group)?.committed(true).await?;
+        let coordinator = Coordinator::of_group(&self.client, &self.config.group)?;
+        let committed = coordinator.stable(assignment).await?;
         let mut consumer = self.client.consumer(self.config.consumer.clone());
         for (topic, partitions) in assignment {
             let (mut resumed, mut fresh) = (Vec::new(), Vec::new());
@@ -168,7 +173,7 @@ impl Member {
 }
 
 /// Whether the coordinator says that the member must join again.
-pub(super) fn ends_generation(error: &Error) -> bool {
+pub(crate) fn ends_generation(error: &Error) -> bool {
     matches!(
         error.code(),
         Some(

@@ -6,7 +6,6 @@
 mod assignor;
 mod commits;
 mod config;
-mod coordinator;
 mod join;
 mod member;
 
@@ -20,11 +19,12 @@ use tokio::task::JoinSet;
 
 pub use self::assignor::Assignment;
 pub(crate) use self::assignor::{CONSUMER, assignment_of, decode_assignment};
-pub(crate) use self::commits::Membership;
 pub use self::commits::Offsets;
+pub(crate) use self::commits::{Membership, by_topic};
 pub use self::config::GroupConfig;
-pub(crate) use self::coordinator::Coordinator;
-use self::member::{Member, Term, ends_generation};
+pub(crate) use self::member::ends_generation;
+use self::member::{Member, Term};
+use crate::coordinator::Coordinator;
 use crate::{Client, Connection, ConsumedRecord, Error, Result};
 
 /// What a [`GroupConsumer`] gives its caller.
@@ -69,12 +69,16 @@ pub struct GroupConsumer {
     term: Option<Term>,
     /// Whether the caller has had this term's [`GroupEvent::Revoking`].
     revoking: bool,
+    /// Whether the caller has records of this term whose offsets no transaction has been given.
+    unsent: bool,
+    /// Whether an earlier term ended so. What was made of those records must not be committed.
+    stranded: bool,
     failure: Option<Error>,
 }
 
 impl GroupConsumer {
     pub(crate) async fn start(client: &Client, config: GroupConfig) -> Result<GroupConsumer> {
-        let coordinator = Coordinator::new(client, &config.group)?;
+        let coordinator = Coordinator::of_group(client, &config.group)?;
         if config.topics.is_empty() {
             return Err(Error::Invalid("a group's member needs at least one topic".into()));
         }
@@ -82,7 +86,8 @@ impl GroupConsumer {
             client.topic(topic).await?;
         }
         let (stop_at_end, member_id) = (config.consumer.stop_at_end, Arc::default());
-        let joining = Coordinator::new(client, &config.group)?.allowing(config.rebalance_timeout);
+        let joining =
+            Coordinator::of_group(client, &config.group)?.allowing(config.rebalance_timeout);
         let (client, id) = (client.clone(), Arc::clone(&member_id));
         let ((sender, terms), mut member) = (mpsc::channel(1), JoinSet::new());
         member.spawn(Member { client, config, coordinator: joining, id }.run(sender));
@@ -94,6 +99,8 @@ impl GroupConsumer {
             terms,
             term: None,
             revoking: false,
+            unsent: false,
+            stranded: false,
             failure: None,
         })
     }
@@ -109,6 +116,7 @@ impl GroupConsumer {
         }
         if std::mem::take(&mut self.revoking) {
             self.term = None;
+            self.stranded |= std::mem::take(&mut self.unsent);
         }
         let Some(Term { consumer, revoked, .. }) = &mut self.term else {
             return self.next_term().await.map(Some);
@@ -123,7 +131,7 @@ impl GroupConsumer {
             biased;
             // This also ends when the member's task has failed; the next call tells why.
             _ = revoked.wait_for(|&revoked| revoked) => {}
-            read = reading => return read,
+            read = reading => return read.inspect(|event| self.unsent |= event.is_some()),
         }
         self.revoking = true;
         Ok(Some(GroupEvent::Revoking))
@@ -132,7 +140,9 @@ impl GroupConsumer {
     /// The record that [`GroupConsumer::next`] would give without waiting, if there is one.
     pub fn next_fetched(&mut self) -> Result<Option<ConsumedRecord>> {
         match &mut self.term {
-            Some(term) if !self.revoking && !*term.revoked.borrow() => term.consumer.next_fetched(),
+            Some(term) if !self.revoking && !*term.revoked.borrow() => {
+                term.consumer.next_fetched().inspect(|record| self.unsent |= record.is_some())
+            }
             _ => Ok(None),
         }
     }
@@ -152,7 +162,7 @@ impl GroupConsumer {
     /// As [`GroupConsumer::commit`], for a caller whose work lags behind its reading: `offsets`
     /// are [`GroupConsumer::positions`] of an earlier moment, or any others in its partitions.
     pub async fn commit_offsets(&mut self, mut offsets: Offsets) -> Result<()> {
-        let lost = || Error::PartitionsLost { group: self.coordinator.group.clone() };
+        let lost = || Error::PartitionsLost { group: self.coordinator.key.clone() };
         let Some(term) = &mut self.term else {
             return if offsets.is_empty() { Ok(()) } else { Err(lost()) };
         };
@@ -174,6 +184,38 @@ impl GroupConsumer {
         Ok(())
     }
 
+    /// Goes back to the group's offsets, or where it has none, to where the reading began. Call it
+    /// after a transaction has aborted, so that its input is read again. After an error, repeat it.
+    pub async fn rewind(&mut self) -> Result<()> {
+        if let Some(term) = &mut self.term {
+            term.committed = self.coordinator.stable(&term.assignment).await?;
+            for (topic, partitions) in &term.assignment {
+                let start = |&index| {
+                    let key = (topic.clone(), index);
+                    Some((index, *term.committed.get(&key).or(term.starts.get(&key))?))
+                };
+                let starts = Vec::from_iter(partitions.iter().filter_map(start));
+                term.consumer.resume(topic, &starts).await?;
+            }
+        }
+        (self.unsent, self.stranded) = (false, false);
+        Ok(())
+    }
+
+    pub(crate) fn group(&self) -> &str {
+        &self.coordinator.key
+    }
+
+    /// The positions for a transaction to commit, and the generation in which they were reached.
+    pub(crate) fn hand_over(&mut self) -> Result<(Membership, Offsets)> {
+        let Some(term) = self.term.as_mut().filter(|_| !self.stranded) else {
+            return Err(Error::PartitionsLost { group: self.coordinator.key.clone() });
+        };
+        self.unsent = false;
+        term.committed.clear();
+        Ok((term.membership.clone(), term.consumer.positions()))
+    }
+
     /// Leaves the group, so that the others take its partitions at once. It commits nothing.
     pub async fn close(mut self) -> Result<()> {
         self.member.shutdown().await;
@@ -181,7 +223,7 @@ impl GroupConsumer {
         if member_id.is_empty() {
             return Ok(());
         }
-        let (group_id, member_id) = (coordinator.group.as_str().into(), member_id.as_str().into());
+        let (group_id, member_id) = (coordinator.key.as_str().into(), member_id.as_str().into());
         let request = &message!(LeaveGroupRequest { group_id, member_id });
         let leave = |connection: Connection| async move {
             // Later versions only remove several members at once.

@@ -30,6 +30,7 @@ pub(super) struct Batch {
 #[derive(Debug)]
 struct Sealed {
     bytes: Bytes,
+    stamp: Option<ProducerStamp>,
     records: u32,
     plain_bytes: usize,
 }
@@ -58,16 +59,26 @@ impl Batch {
         self.sealed.is_some()
     }
 
+    pub fn stamp(&self) -> Option<ProducerStamp> {
+        self.sealed.as_ref()?.stamp
+    }
+
     /// The bytes to send. Only the first call asks for a stamp: a retry must repeat them exactly.
     pub fn seal(
         &mut self,
         codec: Codec,
+        transactional: bool,
         stamp: impl FnOnce(u32) -> Option<ProducerStamp>,
     ) -> Bytes {
         let sealed = self.sealed.get_or_insert_with(|| {
             let builder = mem::take(&mut self.builder);
             let (records, plain_bytes) = (builder.record_count(), builder.size_bytes());
-            Sealed { bytes: builder.build(codec, stamp(records)), records, plain_bytes }
+            let stamp = stamp(records);
+            let bytes = match stamp {
+                Some(stamp) if transactional => builder.build_transactional(codec, stamp),
+                _ => builder.build(codec, stamp),
+            };
+            Sealed { bytes, stamp, records, plain_bytes }
         });
         sealed.bytes.clone()
     }
@@ -107,7 +118,7 @@ impl Batch {
     /// every other batch a second copy.
     fn take_records(&mut self, at: u32) -> [BatchBuilder; 2] {
         const OURS: &str = "a batch that this producer built is valid";
-        let bytes = self.seal(Codec::None, |_| None);
+        let bytes = self.seal(Codec::None, false, |_| None);
         self.sealed = None;
         let built = batch::Batch::parse(&bytes).expect(OURS);
         let body = built.body(i32::MAX as usize).expect(OURS);

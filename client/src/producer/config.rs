@@ -85,3 +85,32 @@ impl ProducerConfig {
         Self { auto_create, ..self }
     }
 }
+
+/// The settings of a [`TransactionalProducer`](super::TransactionalProducer).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TransactionConfig {
+    pub(super) id: String,
+    pub(super) timeout: Duration,
+    pub(super) producer: ProducerConfig,
+}
+
+impl TransactionConfig {
+    /// The defaults, for this transactional id. Give each running producer an id of its own, and
+    /// the same one after a restart.
+    pub fn new(id: impl Into<String>) -> Self {
+        let (id, timeout) = (id.into(), Duration::from_secs(60));
+        TransactionConfig { id, timeout, producer: ProducerConfig::new() }
+    }
+
+    /// How long a transaction may stay open before the coordinator aborts it and fences the
+    /// producer. It also caps the delivery timeout. Default: 60 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How the records are sent. Only [`Acks::All`] is accepted.
+    pub fn producer(self, producer: ProducerConfig) -> Self {
+        Self { producer, ..self }
+    }
+}

@@ -45,6 +45,8 @@ pub(super) struct Driver {
     doubt: bool,
     refreshing: bool,
     renewing: bool,
+    /// Whether partitions are being added to the transaction.
+    adding: bool,
     /// With `acks=0`, a connection that closes is the only sign of a refused record.
     unconfirmed: Option<Error>,
     /// How many confirmations are under way.
@@ -77,6 +79,7 @@ enum Event {
     Dialled(NodeId, Result<Connection>),
     Metadata(Result<Metadata>),
     Identity(Result<Identity>),
+    Added(BTreeSet<Key>, Result<()>),
 }
 
 impl Driver {
@@ -96,6 +99,7 @@ impl Driver {
             doubt: false,
             refreshing: false,
             renewing: false,
+            adding: false,
             unconfirmed: None,
             confirming: 0,
         }
@@ -131,6 +135,7 @@ impl Driver {
                 route.sequencer.expire(now, config.delivery_timeout, silence);
             }
         }
+        self.spread_failure();
         let oldest = || self.routes.values().filter_map(|route| route.sequencer.oldest());
         unsettled = oldest().map(|batch| batch.serial).fold(unsettled, u64::min);
         self.settled.send_if_modified(|settled| std::mem::replace(settled, unsettled) != unsettled);
@@ -142,6 +147,7 @@ impl Driver {
         pause = pause.min(TICK);
         self.refresh(now);
         self.renew_identity();
+        self.add_partitions();
         for (leader, keys) in self.waiting_by_leader() {
             if let Some(connection) = self.connection(leader).filter(|it| !it.is_throttled_at(now))
             {
@@ -168,7 +174,8 @@ impl Driver {
             ended || now.duration_since(batch.opened) >= if room { linger } else { longest }
         });
         for (key, batch) in accumulator.take_closed() {
-            let route = self.routes.entry(key).or_insert_with(|| Route::new(self.identity));
+            let route =
+                self.routes.entry(key).or_insert_with(|| Route::new(self.identity, &self.shared));
             route.sequencer.push(batch);
         }
         let (mut pause, mut lowest) = (REFRESH_AGE, accumulator.next_serial());
@@ -202,8 +209,9 @@ impl Driver {
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
         for (key, route) in &self.routes {
             let drained = route.sequencer.in_flight() == 0 || route.sent_to == route.leader;
+            let admitted = || self.shared.session.as_ref().is_none_or(|it| it.admits(key));
             match (route.sequencer.oldest(), route.leader) {
-                (Some(_), Some(leader)) if drained => {
+                (Some(_), Some(leader)) if drained && admitted() => {
                     waiting.entry(leader).or_default().push(key.clone())
                 }
                 _ => {}
@@ -267,7 +275,8 @@ impl Driver {
             let link = self.links.entry(node).or_default();
             link.in_flight += 1;
             link.sent_blind = (config.acks == Acks::None).then_some(now);
-            let replies = request::produce(connection, config.acks, timeout_ms, batches);
+            let id = self.shared.session.as_ref().map(|session| session.id());
+            let replies = request::produce(connection, config.acks, id, timeout_ms, batches);
             self.jobs.push(replies.map(move |replies| Event::Replies(node, replies)).boxed());
         }
     }
@@ -295,6 +304,38 @@ impl Driver {
             self.jobs.push(Box::pin(async move {
                 Event::Identity(request::new_identity(&client).await)
             }));
+        }
+    }
+
+    /// Tells the coordinator of the partitions that have their first batch of a transaction.
+    fn add_partitions(&mut self) {
+        let Some(session) = &self.shared.session else { return };
+        if self.adding || session.failure().is_some() {
+            return;
+        }
+        let waiting = self.routes.iter().filter(|(_, route)| route.sequencer.oldest().is_some());
+        let new = waiting.map(|(key, _)| key).filter(|key| !session.admits(key));
+        let keys = BTreeSet::from_iter(new.cloned());
+        if !keys.is_empty() {
+            self.adding = true;
+            let session = session.clone();
+            self.jobs.push(Box::pin(async move {
+                let added = session.add_partitions(&keys).await;
+                Event::Added(keys, added)
+            }));
+        }
+    }
+
+    /// One lost batch fails its transaction, and with it the other batches. They wait for the
+    /// requests under way, so that none of those arrives behind the abort.
+    fn spread_failure(&mut self) {
+        let Some(session) = &self.shared.session else { return };
+        if let Some(cause) = self.routes.values().find_map(|route| route.sequencer.lost.as_ref()) {
+            session.fail(cause.clone());
+        }
+        if let Some(cause) = session.failure().filter(|_| !self.adding) {
+            let idle = self.routes.values_mut().filter(|it| it.sequencer.in_flight() == 0);
+            idle.for_each(|route| route.sequencer.abandon_all(cause));
         }
     }
 
@@ -347,6 +388,12 @@ impl Driver {
                     Err(error) => self.block(&error, |_, route| route.sequencer.needs_identity()),
                 }
             }
+            Event::Added(keys, added) => {
+                self.adding = false;
+                if let Err(error) = added {
+                    self.block(&error, |key, _| keys.contains(key));
+                }
+            }
         }
     }
 
@@ -365,7 +412,7 @@ impl Driver {
         for partition in &topic.partitions {
             // A route for every partition spares each a look-up before its first batch.
             let route = self.routes.entry((name.clone(), partition.index));
-            let route = route.or_insert_with(|| Route::new(self.identity));
+            let route = route.or_insert_with(|| Route::new(self.identity, &self.shared));
             if route.known_at.0 == topic.id && partition.leader_epoch < route.known_at.1 {
                 continue;
             }
@@ -385,9 +432,9 @@ impl Driver {
 }
 
 impl Route {
-    fn new(identity: Option<Identity>) -> Route {
+    fn new(identity: Option<Identity>, shared: &Shared) -> Route {
         Route {
-            sequencer: Sequencer::new(identity),
+            sequencer: Sequencer::new(identity, shared.session.is_some()),
             leader: None,
             known_at: (None, None),
             sent_to: None,

@@ -11,6 +11,8 @@ mod driver;
 mod record;
 mod request;
 mod sequencer;
+mod session;
+mod transaction;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,10 +22,14 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::JoinHandle;
 
 use self::accumulator::Accumulator;
-pub use self::config::{Acks, ProducerConfig};
+pub use self::config::{Acks, ProducerConfig, TransactionConfig};
 pub use self::delivery::{Ack, Delivery, DeliveryError};
 use self::driver::Driver;
 pub use self::record::{Record, partition_for_key};
+use self::sequencer::Identity;
+use self::session::Session;
+pub(crate) use self::session::take_over;
+pub use self::transaction::{CommitError, Transaction, TransactionalProducer};
 use crate::client::missing_is_final;
 use crate::metadata::check_name;
 use crate::retry::retry;
@@ -49,6 +55,8 @@ pub struct Producer {
 struct Shared {
     client: Client,
     config: ProducerConfig,
+    /// Present if the records belong to transactions.
+    session: Option<Arc<Session>>,
     accumulator: Mutex<Accumulator>,
     memory: Arc<Semaphore>,
     wake: Notify,
@@ -60,12 +68,21 @@ impl Producer {
             Acks::All => Some(request::new_identity(&client).await?),
             Acks::Leader | Acks::None => None,
         };
+        Ok(Producer::spawn(client, config, identity, None))
+    }
+
+    fn spawn(
+        client: Client,
+        config: ProducerConfig,
+        identity: Option<Identity>,
+        session: Option<Arc<Session>>,
+    ) -> Producer {
         let memory = Arc::new(Semaphore::new(config.memory_bytes as usize));
         let (accumulator, wake) = Default::default();
-        let shared = Arc::new(Shared { client, config, accumulator, memory, wake });
+        let shared = Arc::new(Shared { client, config, session, accumulator, memory, wake });
         let (progress, settled) = watch::channel(0);
         let driver = tokio::spawn(Driver::new(shared.clone(), identity, progress).run());
-        Ok(Producer { shared, settled, driver })
+        Producer { shared, settled, driver }
     }
 
     /// Queues a record, and returns the future of its result.
@@ -137,6 +154,12 @@ impl Producer {
     pub async fn close(mut self) -> Result<()> {
         self.end();
         (&mut self.driver).await.map_err(|_| Error::Closed)?
+    }
+
+    /// Whether every record has its result.
+    fn is_settled(&self) -> bool {
+        let queued = self.shared.accumulator.lock().next_serial();
+        *self.settled.borrow() >= queued
     }
 
     fn end(&self) {

@@ -7,13 +7,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use larch_protocol::wire::produce_request::{PartitionProduceData, TopicProduceData};
 use larch_protocol::wire::{
-    ApiVersionsRequest, InitProducerIdRequest, ProduceRequest, ProduceResponse,
+    ApiVersionsRequest, InitProducerIdRequest, InitProducerIdResponse, ProduceRequest,
+    ProduceResponse,
 };
 use larch_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, message};
 
 use super::Acks;
 use super::accumulator::Key;
 use super::sequencer::Identity;
+use super::session::PRODUCE_MAX;
 use crate::error::{check, left_out};
 use crate::{Client, Connection, Error, Result};
 
@@ -30,17 +32,22 @@ pub(super) async fn new_identity(client: &Client) -> Result<Identity> {
         let is_denied = reply.error_code == ErrorCode::CLUSTER_AUTHORIZATION_FAILED.0;
         let hint = is_denied.then_some("it comes with the right to write to a topic");
         check(&from, "a producer id", reply.error_code, hint)?;
-        let id = ProducerId::from_wire(reply.producer_id);
-        let identity = id.zip(ProducerEpoch::from_wire(reply.producer_epoch));
-        identity.ok_or_else(|| left_out(&from, "the producer id"))
+        identity_in(&from, &reply)
     };
     client.retry(asking).await
+}
+
+pub(super) fn identity_in(from: &str, reply: &InitProducerIdResponse) -> Result<Identity> {
+    let id = ProducerId::from_wire(reply.producer_id);
+    let identity = id.zip(ProducerEpoch::from_wire(reply.producer_epoch));
+    identity.ok_or_else(|| left_out(from, "the producer id"))
 }
 
 /// Queues one request for `batches`, which are sorted by topic, one for each partition.
 pub(super) fn produce(
     connection: &Connection,
     acks: Acks,
+    transactional_id: Option<&str>,
     timeout_ms: i32,
     batches: Vec<(Key, u64, Bytes)>,
 ) -> BoxFuture<'static, Vec<Reply>> {
@@ -52,7 +59,9 @@ pub(super) fn produce(
         message!(TopicProduceData { name, partition_data: same.iter().map(data).collect() })
     });
     let topic_data = topic_data.collect();
-    let request = message!(ProduceRequest { acks: acks as i16, timeout_ms, topic_data });
+    let (acks_wire, transactional_id) = (acks as i16, transactional_id.map(Into::into));
+    let request =
+        message!(ProduceRequest { transactional_id, acks: acks_wire, timeout_ms, topic_data });
     let sent: Vec<_> = batches.into_iter().map(|(key, ticket, _)| (key, ticket)).collect();
     if acks == Acks::None {
         let written = connection.send_without_reply(&request);
@@ -66,7 +75,7 @@ pub(super) fn produce(
         }
         Err(error) => alike(sent, Err(error)),
     };
-    connection.send(&request).map(reading).boxed()
+    connection.send_up_to(&request, PRODUCE_MAX).map(reading).boxed()
 }
 
 /// A broker answers in order, so any reply shows that it has read every record sent before.

@@ -3,7 +3,7 @@
 //! Invariant: a batch that may be in the log is only ever sent again under the same stamp, so the
 //! broker can tell the repeat. A batch takes a new stamp only when it, and every batch after it,
 //! is known not to be stored. Brokers keep a producer's epoch per partition, so each partition
-//! raises its own (KIP-360).
+//! raises its own (KIP-360). In a transaction only the coordinator may, so there a gap is final.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -37,6 +37,9 @@ pub(super) struct Sequencer {
     queue: VecDeque<Slot>,
     /// The next batch's stamp, if the producer is idempotent.
     stamp: Option<ProducerStamp>,
+    transactional: bool,
+    /// Where a transaction's sequences go on after a split. Each record keeps its number.
+    resume: Option<ProducerStamp>,
     next_ticket: u64,
     /// Requests without a reply, even those whose batch has expired.
     in_flight: usize,
@@ -51,11 +54,13 @@ pub(super) struct Sequencer {
     pause_until: Option<Instant>,
     /// Why the oldest batch is still here.
     pub trouble: Option<Error>,
+    /// The cause of the first loss of a batch.
+    pub lost: Option<Error>,
 }
 
 impl Sequencer {
-    pub fn new(identity: Option<Identity>) -> Sequencer {
-        Sequencer { stamp: identity.map(first_stamp), ..Sequencer::default() }
+    pub fn new(identity: Option<Identity>, transactional: bool) -> Sequencer {
+        Sequencer { stamp: identity.map(first_stamp), transactional, ..Sequencer::default() }
     }
 
     pub fn push(&mut self, batch: Batch) {
@@ -77,7 +82,8 @@ impl Sequencer {
 
     /// Whether the epochs of this producer id are used up.
     pub fn needs_identity(&self) -> bool {
-        self.gap && self.stamp.is_some_and(|stamp| stamp.epoch >= EPOCH_MAX) && self.is_clear()
+        let used_up = self.stamp.is_some_and(|stamp| stamp.epoch >= EPOCH_MAX);
+        self.gap && used_up && !self.transactional && self.is_clear()
     }
 
     pub fn adopt(&mut self, identity: Identity) {
@@ -94,10 +100,12 @@ impl Sequencer {
             return None;
         }
         if let Some(stamp) = self.stamp.filter(|_| self.gap && self.is_clear()) {
-            if stamp.epoch >= EPOCH_MAX {
-                return None;
-            }
-            self.restart(first_stamp((stamp.id, ProducerEpoch(stamp.epoch.0 + 1))));
+            let next = match self.transactional {
+                true => self.resume.take()?,
+                false if stamp.epoch >= EPOCH_MAX => return None,
+                false => first_stamp((stamp.id, ProducerEpoch(stamp.epoch.0 + 1))),
+            };
+            self.restart(next);
         }
         let at = self.queue.iter().position(|slot| !slot.in_flight)?;
         if self.queue[at].ticket.is_none() {
@@ -112,7 +120,7 @@ impl Sequencer {
             self.next_ticket += 1;
         }
         let slot = &mut self.queue[at];
-        let bytes = slot.batch.seal(codec, |records| {
+        let bytes = slot.batch.seal(codec, self.transactional, |records| {
             let stamp = self.stamp.as_mut()?;
             let taken = *stamp;
             stamp.base_sequence = ProducerStamp::sequence_after(taken.base_sequence, records);
@@ -165,28 +173,35 @@ impl Sequencer {
     /// Hears of an error that came before any send. One that no retry cures ends every batch.
     pub fn on_blocked(&mut self, error: &Error) {
         self.trouble = self.oldest().map(|_| error.clone());
-        while !error.is_retriable() && !self.queue.is_empty() {
-            self.abandon_oldest(error.clone());
+        if !error.is_retriable() {
+            self.abandon_all(error);
+        }
+    }
+
+    pub fn abandon_all(&mut self, cause: &Error) {
+        while !self.queue.is_empty() {
+            self.abandon_oldest(cause.clone());
         }
     }
 
     fn on_oldest_failed(&mut self, now: Instant, error: Error) {
         let oldest = &self.queue[0].batch;
         let unsure = oldest.maybe_stored;
+        let owns_epoch = self.stamp.is_some() && !self.transactional;
         match error.code() {
             // The broker would have recognised a repeat, so neither this nor a later batch is there.
-            Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER) if self.stamp.is_some() => {
+            Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER) if owns_epoch => {
                 self.none_is_stored();
             }
             Some(ErrorCode::UNKNOWN_PRODUCER_ID | ErrorCode::INVALID_PRODUCER_EPOCH)
-                if self.stamp.is_some() && !unsure =>
+                if owns_epoch && !unsure =>
             {
                 self.gap = true;
             }
             Some(ErrorCode::MESSAGE_TOO_LARGE | ErrorCode::RECORD_LIST_TOO_LARGE)
                 if oldest.records() > 1 && !unsure =>
             {
-                self.refused_bytes = Some(oldest.plain_bytes());
+                (self.refused_bytes, self.resume) = (Some(oldest.plain_bytes()), oldest.stamp());
                 self.none_is_stored();
                 return self.split(0);
             }
@@ -209,6 +224,7 @@ impl Sequencer {
         if slot.ticket.is_some() {
             (self.gap, self.flowing) = (self.stamp.is_some(), false);
         }
+        self.lost.get_or_insert_with(|| cause.clone());
         self.remove(0).give_up(cause);
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use larch_client::{Client, ClientConfig};
+use larch_protocol::batch::Batch;
 use larch_protocol::versions::Api;
 use larch_protocol::wire::fetch_response::{
     AbortedTransaction, FetchableTopicResponse, PartitionData,
@@ -21,19 +22,20 @@ use larch_protocol::wire::offset_for_leader_epoch_response::{
 };
 use larch_protocol::wire::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use larch_protocol::wire::{
-    FetchRequest, FetchResponse, InitProducerIdResponse, ListOffsetsRequest, ListOffsetsResponse,
-    MetadataResponse, OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse, ProduceRequest,
-    ProduceResponse,
+    FetchRequest, FetchResponse, FindCoordinatorResponse, InitProducerIdResponse,
+    ListOffsetsRequest, ListOffsetsResponse, MetadataResponse, OffsetForLeaderEpochRequest,
+    OffsetForLeaderEpochResponse, ProduceRequest, ProduceResponse,
 };
 use larch_protocol::{ErrorCode, TopicId, message};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
+use crate::coordinator::{Coordinator, Step};
 use crate::log::Log;
 use crate::socket::{Request, listen, versions};
 
-/// What befalls the next Produce or Fetch that reaches the leader.
+/// What befalls the next Produce or Fetch that reaches the leader, or a request to the coordinator.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     None,
@@ -47,9 +49,16 @@ pub enum Fault {
     StoreAndHandOver,
 }
 
+impl Fault {
+    fn stores(self) -> bool {
+        !matches!(self, Fault::Refuse(_) | Fault::HangUp)
+    }
+}
+
 #[derive(Default)]
 pub struct State {
     pub log: Log,
+    pub coordinator: Coordinator,
     pub faults: VecDeque<Fault>,
     pub aborted: Vec<AbortedTransaction>,
     /// A broker that answers nothing.
@@ -138,6 +147,9 @@ impl State {
     }
 
     fn answer(&mut self, node: i32, request: &Request) -> (Bytes, Fault) {
+        if let Some((step, epoch)) = Step::of(request) {
+            return self.coordinate(node, request, step, epoch);
+        }
         let api = Api::from_key(request.head.api_key).unwrap();
         let epoch = self.epoch_at(node);
         let fault = match api {
@@ -148,14 +160,7 @@ impl State {
             Api::Produce | Api::Fetch => self.faults.pop_front().unwrap_or(Fault::None),
             _ => Fault::None,
         };
-        let code = match fault {
-            Fault::Refuse(code) | Fault::StoreAndAnswer(code) => Some(code),
-            Fault::StoreAndHandOver => {
-                self.hand_over();
-                Some(ErrorCode::NOT_LEADER_OR_FOLLOWER)
-            }
-            _ => None,
-        };
+        let code = self.suffer(fault, ErrorCode::NOT_LEADER_OR_FOLLOWER);
         let reply = match api {
             Api::ApiVersions => request.reply(&versions(99)),
             Api::Metadata => request.reply(&self.metadata(epoch)),
@@ -164,9 +169,17 @@ impl State {
                 let (producer_id, producer_epoch) = (self.producer_ids, self.first_epoch);
                 request.reply(&message!(InitProducerIdResponse { producer_id, producer_epoch }))
             }
+            Api::FindCoordinator => request.reply(&message!(FindCoordinatorResponse {
+                node_id: self.leader(),
+                host: "127.0.0.1".into(),
+                port: self.ports[self.leader() as usize],
+            })),
             Api::Produce => {
-                let stores = !matches!(fault, Fault::Refuse(_) | Fault::HangUp);
-                request.reply(&self.produce(request.decode(), stores, code))
+                let produce: ProduceRequest = request.decode();
+                let asks_for_kip_890 =
+                    produce.transactional_id.is_some() && request.head.version > 11;
+                assert!(!asks_for_kip_890);
+                request.reply(&self.produce(produce, fault.stores(), code))
             }
             Api::Fetch => request.reply(&self.fetch(node, request.decode(), code)),
             Api::ListOffsets => request.reply(&self.offsets(node, request.decode())),
@@ -174,6 +187,34 @@ impl State {
             other => panic!("the mock does not serve {other:?}"),
         };
         (reply, fault)
+    }
+
+    fn coordinate(
+        &mut self,
+        node: i32,
+        request: &Request,
+        step: Step,
+        epoch: i16,
+    ) -> (Bytes, Fault) {
+        let fault = match node == self.leader() {
+            true => self.coordinator.fault(step),
+            false => Fault::Refuse(ErrorCode::NOT_COORDINATOR),
+        };
+        let outcome = fault.stores().then(|| self.coordinator.carry_out(step, epoch));
+        let code = self.suffer(fault, ErrorCode::NOT_COORDINATOR).or(outcome);
+        (step.reply(request, code.unwrap_or(ErrorCode::NONE), self.coordinator.epoch), fault)
+    }
+
+    /// The error that `fault` puts into the reply, which is `moved` after a hand-over.
+    fn suffer(&mut self, fault: Fault, moved: ErrorCode) -> Option<ErrorCode> {
+        match fault {
+            Fault::Refuse(code) | Fault::StoreAndAnswer(code) => Some(code),
+            Fault::StoreAndHandOver => {
+                self.hand_over();
+                Some(moved)
+            }
+            _ => None,
+        }
     }
 
     /// The leader epoch, as far as `node` knows.
@@ -217,6 +258,14 @@ impl State {
     ) -> ProduceResponse {
         self.produced += 1;
         let batch = request.topic_data[0].partition_data[0].records.as_ref().unwrap();
+        let header = Batch::parse(batch).unwrap().header;
+        assert_eq!(header.is_transactional(), request.transactional_id.is_some());
+        if let Some(stamp) = header.producer.filter(|_| header.is_transactional()) {
+            assert!(
+                self.coordinator.admits(stamp.epoch.to_wire()),
+                "it is outside its transaction"
+            );
+        }
         let stored = if stores { self.log.append(batch) } else { Ok(0) };
         let result = stored.and_then(|base| code.map_or(Ok(base), Err));
         let partition_responses = vec![message!(PartitionProduceResponse {

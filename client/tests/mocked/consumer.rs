@@ -5,9 +5,9 @@ use std::time::Duration;
 use larch_client::{
     Client, Codec, Consumer, ConsumerConfig, Error, ErrorCode, Isolation, Offset, Start,
 };
-use larch_protocol::batch::{BatchBuilder, Header, ProducerStamp};
+use larch_protocol::batch::{BatchBuilder, Header, Marker, Outcome, ProducerStamp};
 use larch_protocol::wire::fetch_response::AbortedTransaction;
-use larch_protocol::{ProducerEpoch, ProducerId, message};
+use larch_protocol::{ProducerEpoch, ProducerId, TxnSerial, message};
 
 use crate::bounded;
 use crate::cluster::{Cluster, Fault};
@@ -157,18 +157,18 @@ async fn a_batch_that_unpacks_past_the_limit_is_an_error() {
 
 /// A transaction's record, or with the value `abort` or `commit` its marker.
 fn transactional(producer: u64, value: &str) -> Vec<u8> {
-    const ATTRIBUTES: usize = 21;
-    let marker = ["abort", "commit"].iter().position(|&name| name == value);
-    let key = marker.map(|kind| [0, 0, 0, kind as u8]);
-    let mut batch = BatchBuilder::new();
-    batch.push(0, key.as_ref().map(|key| &key[..]), Some(value.as_bytes()), &[]);
-    let stamp =
-        ProducerStamp { id: ProducerId(producer), epoch: ProducerEpoch(0), base_sequence: 0 };
-    let mut bytes = batch.build(Codec::None, Some(stamp)).to_vec();
-    bytes[ATTRIBUTES + 1] |= if marker.is_some() { 0b11_0000 } else { 0b01_0000 };
-    let crc = crc32c::crc32c(&bytes[ATTRIBUTES..]);
-    bytes[ATTRIBUTES - 4..ATTRIBUTES].copy_from_slice(&crc.to_be_bytes());
-    bytes
+    let (id, epoch) = (ProducerId(producer), ProducerEpoch(0));
+    let marker = |outcome| Marker { producer: id, epoch, outcome, serial: TxnSerial(1) }.batch(0);
+    match value {
+        "abort" => marker(Outcome::Abort).bytes().to_vec(),
+        "commit" => marker(Outcome::Commit).bytes().to_vec(),
+        _ => {
+            let mut batch = BatchBuilder::new();
+            batch.push(0, None, Some(value.as_bytes()), &[]);
+            let stamp = ProducerStamp { id, epoch, base_sequence: 0 };
+            batch.build_transactional(Codec::None, stamp).to_vec()
+        }
+    }
 }
 
 #[tokio::test]

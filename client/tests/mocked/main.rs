@@ -3,6 +3,7 @@
 mod cluster;
 mod connection;
 mod consumer;
+mod coordinator;
 mod leaders;
 mod log;
 mod login;
@@ -10,6 +11,7 @@ mod pauses;
 mod producer;
 mod socket;
 mod tls;
+mod transactions;
 
 use std::time::Duration;
 

@@ -34,7 +34,16 @@ impl Request {
 /// Every request that Larch serves, with its versions up to `highest`.
 pub fn versions(highest: i16) -> ApiVersionsResponse {
     let listed = |api: &Api| message!(ApiVersion { api_key: api.key(), max_version: highest });
-    message!(ApiVersionsResponse { api_keys: Api::ALL.iter().map(listed).collect() })
+    message!(ApiVersionsResponse {
+        api_keys: Api::ALL
+            .iter()
+            .map(listed)
+            .chain(
+                [24, 25, 26, 28]
+                    .map(|api_key| message!(ApiVersion { api_key, max_version: highest }))
+            )
+            .collect()
+    })
 }
 
 /// Answers the client's ApiVersions.

@@ -151,7 +151,7 @@ fn kafka_s_tool(site: &Site, client: Client, kind: &str) {
 
 /// Asserts that a table has a row of these words.
 #[track_caller]
-fn assert_row(site: &Site, output: &Output, words: &str) {
+pub fn assert_row(site: &Site, output: &Output, words: &str) {
     let (table, words) = (output.text(), site.named(words));
     let found = table.lines().any(|row| row.split_whitespace().eq(words.split(' ')));
     assert!(found, "no row {words:?} in:\n{table}\n{}", output.stderr);

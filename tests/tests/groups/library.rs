@@ -18,21 +18,21 @@ on_both!(
 );
 
 /// No slow moment ends this session, and a heartbeat still goes out every second.
-fn config(site: &Site) -> GroupConfig {
+pub fn config(site: &Site) -> GroupConfig {
     GroupConfig::new(&site.group, [&site.topic]).session_timeout(Duration::from_secs(300))
 }
 
-fn start(site: &Site, config: GroupConfig) -> GroupConsumer {
+pub fn start(site: &Site, config: GroupConfig) -> GroupConsumer {
     site.run(site.client.group_consumer(config)).unwrap()
 }
 
 #[track_caller]
-fn next(site: &Site, consumer: &mut GroupConsumer) -> GroupEvent {
+pub fn next(site: &Site, consumer: &mut GroupConsumer) -> GroupEvent {
     site.run(consumer.next()).unwrap().unwrap()
 }
 
 #[track_caller]
-fn assigned(site: &Site, consumer: &mut GroupConsumer) -> Vec<u32> {
+pub fn assigned(site: &Site, consumer: &mut GroupConsumer) -> Vec<u32> {
     match next(site, consumer) {
         GroupEvent::Assigned(all) => all.into_values().flatten().map(|index| index.0).collect(),
         other => panic!("{other:?} came before an assignment"),
@@ -40,7 +40,7 @@ fn assigned(site: &Site, consumer: &mut GroupConsumer) -> Vec<u32> {
 }
 
 #[track_caller]
-fn read(site: &Site, consumer: &mut GroupConsumer, count: usize) -> Vec<Line> {
+pub fn read(site: &Site, consumer: &mut GroupConsumer, count: usize) -> Vec<Line> {
     let mut lines = Vec::new();
     while lines.len() < count {
         let GroupEvent::Record(record) = next(site, consumer) else { panic!("a rebalance came") };

@@ -26,3 +26,5 @@ mod member;
 mod outages;
 mod peers;
 mod site;
+mod transactions;
+mod txn_admin;

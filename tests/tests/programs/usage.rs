@@ -29,6 +29,11 @@ fn a_wrong_command_line_exits_2_and_names_its_fault() {
         ("larch-admin", "topic create t -c retention.ms", "key=value"),
         ("larch-admin", "topic config t retention.ms=1GiB", "duration"),
         ("larch-admin", "topic trim t --before 1", "TOPIC:PARTITION"),
+        ("larch-admin", "txn abort", "--partition"),
+        ("larch-admin", "txn abort --partition t:0", "--start-offset"),
+        ("larch-admin", "txn abort --partition t:0 --start-offset x", "not an offset"),
+        ("larch-admin", "txn abort id --partition t:0", "cannot be used with"),
+        ("larch-admin", "txn abort id --force", "cannot be used with"),
     ] {
         let output = bare(name, args).env("LARCH_BROKERS", nobody.address()).run();
         assert_eq!(output.exited(2).complains(&[fault]).text(), "", "{name} {args}");

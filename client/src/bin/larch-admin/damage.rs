@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use clap::Args;
 use larch_client::cli::output::counted;
 use larch_client::cli::{Failure, parse};
-use larch_client::{DamagedRange, Offset, Outlook, PartitionIndex};
+use larch_client::{DamagedRange, Offset, OffsetQuery, Outlook, PartitionIndex};
+use larch_protocol::discard;
 use serde_json::{Value, json};
 
 use crate::console::{Consent, Console};
@@ -72,7 +73,14 @@ impl Discard {
         let ((topic, partition), client) = (&self.partition, console.connect().await?);
         client.topic(topic).await?.partition(*partition)?;
         let (admin, name) = (client.admin(), format!("{topic}:{partition}"));
-        let ranges = self.chosen(&name, admin.damage(topic, *partition).await?)?;
+        let damage = admin.damage(topic, *partition).await?;
+        let start = client.offsets(topic, &[*partition], OffsetQuery::Start).await?[0];
+        // Nobody is asked to confirm what the leader would refuse.
+        let offsets = *self.offsets.start()..*self.offsets.end() + 1;
+        let ranges = discard::choose(&name, &offsets, start.unwrap_or_default(), damage, |it| {
+            it.first_offset..it.last_offset + 1
+        })
+        .map_err(Failure::Failed)?;
         console.confirm(&self.consent, loss(&name, &ranges))?;
         admin.discard(topic, *partition, self.offsets.clone()).await?;
 
@@ -82,22 +90,6 @@ impl Discard {
             "ranges": ranges,
         });
         console.done(json, format!("{name} can be read across offsets {}", spans(&ranges)))
-    }
-
-    /// The leader's ranges that the offsets name. Nobody is asked to confirm what it would refuse.
-    fn chosen(&self, name: &str, all: Vec<DamagedRange>) -> Result<Vec<DamagedRange>, Failure> {
-        let (first, last) = self.offsets.clone().into_inner();
-        let (met, others): (Vec<_>, _) =
-            all.into_iter().partition(|it| it.first_offset <= last && first <= it.last_offset);
-        let why = match met.iter().find(|it| it.first_offset < first || last < it.last_offset) {
-            Some(cut) => format!("cut the damaged range {}; name all of it", span(cut)),
-            None if !met.is_empty() => return Ok(met),
-            None if others.is_empty() => {
-                "hold no damage that its leader knows of; see `larch-admin dir damage`".into()
-            }
-            None => format!("hold no damage; its leader has some at {}", spans(&others)),
-        };
-        Err(Failure::Failed(format!("offsets {first}-{last} of {name} {why}")))
     }
 }
 

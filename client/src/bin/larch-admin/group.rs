@@ -211,7 +211,7 @@ impl Seek {
                 None => client.topic(&topic).await?.partitions.iter().map(|it| it.index).collect(),
             };
             let spans =
-                client.spans_from(&topic, &partitions, self.to, Isolation::ReadUncommitted).await?;
+                client.spans_from(&topic, &partitions, self.to, Isolation::ReadCommitted).await?;
             let keys = partitions.into_iter().map(|index| (topic.clone(), index));
             targets.extend(keys.zip(spans.into_iter().map(|span| span.start)));
         }

@@ -13,6 +13,7 @@ mod moves;
 mod partition;
 mod quota;
 mod topic;
+mod txn;
 mod user;
 
 use std::process::ExitCode;
@@ -46,6 +47,9 @@ enum Family {
     /// Inspect consumer groups and their lag, move their offsets, and delete them
     #[command(subcommand)]
     Group(group::Command),
+    /// Inspect transactions and the producers of a partition, and abort a transaction
+    #[command(subcommand)]
+    Txn(txn::Command),
     /// Check the cluster's health, drain and remove brokers, rebalance, and change the voters
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -68,6 +72,7 @@ const EXAMPLES: &str = "Examples:
   larch-admin dir list
   larch-admin dir move orders:0 --broker 1 --to /data/b --wait
   larch-admin group describe billing
+  larch-admin txn list --open
   larch-admin cluster status --wait
   larch-admin user create ann --new-password-file ann.pw
   larch-admin acl add --principal ann --consumer --topic orders --group billing
@@ -83,6 +88,7 @@ async fn administer(args: Args) -> Result<(), Failure> {
         Family::Topic(command) => command.run(&console).await,
         Family::Partition(command) => command.run(&console).await,
         Family::Group(command) => command.run(&console).await,
+        Family::Txn(command) => command.run(&console).await,
         Family::Cluster(command) => command.run(&console).await,
         Family::User(command) => command.run(&console).await,
         Family::Acl(command) => command.run(&console).await,
