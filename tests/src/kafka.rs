@@ -20,7 +20,13 @@ const QUICK_START: [&str; 4] =
 
 /// One of Kafka's Java programs, such as `org.apache.kafka.tools.TopicCommand`.
 pub fn java_tool(class: &str) -> Command {
-    java(&QUICK_START.map(String::from), class)
+    java(&QUICK_START.map(String::from), kafka_classes(), class)
+}
+
+/// As [`java_tool`], from a peer that has jars of its own: `streams` or `connect`.
+pub fn java_peer(name: &str, class: &str) -> Command {
+    let classes = [peer(name).join("libs/*"), peer(name)];
+    java(&QUICK_START.map(String::from), classes, class)
 }
 
 /// The properties that a Java client needs to reach a listener, one a line.
@@ -34,11 +40,14 @@ pub fn java_client_properties(broker: &dyn Broker, transport: Transport) -> Stri
     }
 }
 
-fn java(options: &[String], class: &str) -> Command {
+fn kafka_classes() -> [PathBuf; 2] {
+    [peer("kafka/libs").join("*"), checkout().join("target/peers/java")]
+}
+
+fn java(options: &[String], classes: [PathBuf; 2], class: &str) -> Command {
     let mut java = Command::new("java");
     java.args(options)
         .args(["-Dfile.encoding=UTF-8", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
-    let classes = [peer("kafka/libs").join("*"), checkout().join("target/peers/java")];
     java.arg("-cp").arg(std::env::join_paths(classes).unwrap()).arg(class);
     java
 }
@@ -189,7 +198,7 @@ impl Kafka {
     /// Starts the broker without waiting for it. If it is running, it is killed first.
     pub fn launch(&mut self) {
         self.kill();
-        let mut command = java(&self.jvm_options, "kafka.Kafka");
+        let mut command = java(&self.jvm_options, kafka_classes(), "kafka.Kafka");
         self.process = Some(Process::spawn(command.arg(self.config_file())));
     }
 

@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::process::tail;
 use crate::raw::{ADMIN, ADMIN_PASSWORD, Door};
-use crate::{Broker, Output, PATIENCE, Pki, Port, Process, Transport, program, wait_for};
+use crate::{Broker, Output, Pki, Port, Process, Transport, http, program, wait_for};
 
 /// How a [`Larch`] is started. Relative paths are relative to its folder.
 #[derive(Clone, Debug)]
@@ -350,14 +348,7 @@ impl Larch {
     /// The status and body of a GET from the HTTP listener.
     #[track_caller]
     pub fn http_get(&self, path: &str) -> (u16, String) {
-        let mut stream = TcpStream::connect(self.http_address()).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        // HTTP/1.0, so that the body is not chunked and ends with the connection.
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-        let mut reply = String::new();
-        stream.read_to_string(&mut reply).unwrap();
-        let (head, body) = reply.split_once("\r\n\r\n").expect("an HTTP reply");
-        (head.split(' ').nth(1).and_then(|status| status.parse().ok()).unwrap(), body.into())
+        http::call(&self.http_address(), &format!("GET {path}"), None).unwrap()
     }
 
     /// The sum of the series called `name` that carry all of `labels`, if there is any.

@@ -6,6 +6,8 @@
 
 mod broker;
 mod cluster;
+pub mod faultfs;
+pub mod http;
 mod kafka;
 mod larch;
 pub mod librdkafka;
@@ -16,14 +18,16 @@ mod process;
 mod proxy;
 pub mod raw;
 pub mod tools;
+mod unmounter;
 mod wait;
 
 pub use broker::{Broker, Transport};
 pub use cluster::{Cluster, ClusterBuilder, Partition, UNHURRIED};
-pub use kafka::{Kafka, KafkaBuilder, java_client_properties, java_tool};
+pub use kafka::{Kafka, KafkaBuilder, java_client_properties, java_peer, java_tool};
 pub use larch::{Larch, LarchBuilder};
 pub use locate::program;
 pub use pki::Pki;
 pub use port::Port;
 pub use process::{Output, Process, Run};
+pub use unmounter::Unmounter;
 pub use wait::{PATIENCE, wait_for, wait_for_ok, wait_for_ok_within, wait_until, wait_within};

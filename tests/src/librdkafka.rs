@@ -21,6 +21,7 @@ const GROUPS_AND_OFFSETS: &[u16] = &[
     140,
 ];
 const ADMIN_AND_IDEMPOTENCE: &[u16] = &[11, 44, 69, 112, 90];
+const TRANSACTIONS: &[u16] = &[55, 61, 103, 129, 137];
 
 /// This test has a part for each admin call, and stops at the first that fails.
 const ADMIN_CALLS: u16 = 81;
@@ -50,7 +51,7 @@ const ADMIN_PARTS: &[&str] = &[
 ];
 
 /// Quick mode would skip all or part of these, and still count most of them as passed.
-const NEVER_QUICK: &[u16] = &[18, 22, 26, 50, 82, 89, 102, 113, 122, 127, 132];
+const NEVER_QUICK: &[u16] = &[18, 22, 26, 50, 55, 61, 82, 89, 102, 103, 113, 122, 127, 132, 137];
 
 /// A test that may run, or one part of it. It shows as `0012` or `0081/ListOffsets`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +68,8 @@ impl Test {
 
     /// Every test that may run, the long ones first.
     pub fn all() -> Vec<Test> {
-        let whole = [PRODUCE_AND_FETCH, GROUPS_AND_OFFSETS, ADMIN_AND_IDEMPOTENCE].concat();
+        let whole =
+            [PRODUCE_AND_FETCH, GROUPS_AND_OFFSETS, ADMIN_AND_IDEMPOTENCE, TRANSACTIONS].concat();
         let parts = ADMIN_PARTS.iter().map(|&part| Test { number: ADMIN_CALLS, part: Some(part) });
         let whole = whole.into_iter().map(|number| Test { number, part: None });
         let mut all = Vec::from_iter(whole.chain(parts));
@@ -116,6 +118,11 @@ impl Test {
     /// Whether the runner skips it when its consumers speak the consumer protocol (KIP-848).
     pub fn is_classic_only(self) -> bool {
         matches!(self.number, 84 | 132) || self.part == Some("DescribeConsumerGroups")
+    }
+
+    /// Whether it measures milliseconds, so that nothing may run beside it.
+    pub fn measures_latency(self) -> bool {
+        self.number == 55
     }
 
     fn is_quick(self) -> bool {

@@ -25,14 +25,14 @@ const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
 /// Apache Kafka's default. Some tests expect two members to share a group's first generation.
 const REBALANCE_DELAY_MS: u32 = 3000;
 const ANYONE: &str = "User:ANONYMOUS";
-const GROUP_ETL: &str = "TestGroupETL";
-/// A tenth of its own default, since the brokers are a debug build.
-const GROUP_ETL_RECORDS: &str = "50000";
+const FRANZ_GO: [&str; 2] = ["TestGroupETL", "TestTxnEtl"];
+/// A tenth of their own default, since the brokers are a debug build.
+const FRANZ_GO_RECORDS: &str = "50000";
 
 #[derive(Clone, Copy)]
 enum Test {
     Librdkafka(librdkafka::Test),
-    GroupEtl,
+    FranzGo(&'static str),
 }
 
 struct Options {
@@ -86,6 +86,8 @@ fn three_kafka_nodes(acls: bool) -> Vec<Kafka> {
         .property("num.partitions", &PARTITIONS.to_string())
         .property("default.replication.factor", "3")
         .property("offsets.topic.replication.factor", "3")
+        .property("transaction.state.log.replication.factor", "3")
+        .property("transaction.state.log.min.isr", "2")
         .property("group.initial.rebalance.delay.ms", &REBALANCE_DELAY_MS.to_string())
         .prepare_cluster(3);
     nodes.iter_mut().for_each(Kafka::launch);
@@ -96,7 +98,7 @@ fn three_kafka_nodes(acls: bool) -> Vec<Kafka> {
 impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Result<Options, String> {
         let librdkafka = librdkafka::Test::all().into_iter().map(Test::Librdkafka);
-        let all = Vec::from_iter(librdkafka.chain([Test::GroupEtl]));
+        let all = Vec::from_iter(librdkafka.chain(FRANZ_GO.map(Test::FranzGo)));
         let mut options =
             Options { kafka: false, acls: false, kip_848: false, jobs: 6, tests: Vec::new() };
         let mut names = Vec::new();
@@ -127,15 +129,13 @@ impl Options {
 
     /// Returns the names of those that failed.
     fn run_all(&self, bootstrap: &str, logs: &Path) -> Vec<String> {
-        // librdkafka's mostly wait, and some assert how long. franz-go's takes every core.
-        let (waiting, busy): (Vec<Test>, _) =
-            self.tests.iter().partition(|test| matches!(test, Test::Librdkafka(_)));
+        let (alone, together): (Vec<Test>, _) = self.tests.iter().partition(|it| it.runs_alone());
         let failed = Mutex::new(Vec::new());
-        for tests in [waiting, busy] {
+        for (tests, jobs) in [(together, self.jobs), (alone, 1)] {
             let queue = Mutex::new(tests.into_iter());
             let take = || queue.lock().unwrap().next();
             thread::scope(|scope| {
-                for _ in 0..self.jobs {
+                for _ in 0..jobs {
                     scope.spawn(|| {
                         while let Some(test) = take() {
                             if !self.run(test, bootstrap, logs) {
@@ -173,11 +173,11 @@ impl Options {
                 runner.envs(self.kafka.then_some(("TEST_KAFKA_VERSION", "4.4.0")));
                 runner
             }
-            Test::GroupEtl => {
+            Test::FranzGo(name) => {
                 let mut runner = Command::new(peer("franz-go/kgo.test"));
-                runner.args(["-test.v", "-test.run", &format!("^{GROUP_ETL}$")]).current_dir(dir);
+                runner.args(["-test.v", "-test.run", &format!("^{name}$")]).current_dir(dir);
                 runner.env_clear().env("KGO_SEEDS", bootstrap).env("KGO_TEST_RF", "3");
-                runner.env("KGO_TEST_RECORDS", GROUP_ETL_RECORDS);
+                runner.env("KGO_TEST_RECORDS", FRANZ_GO_RECORDS);
                 runner
             }
         }
@@ -188,19 +188,29 @@ impl Test {
     fn name(self) -> String {
         match self {
             Test::Librdkafka(test) => test.to_string(),
-            Test::GroupEtl => GROUP_ETL.into(),
+            Test::FranzGo(name) => name.into(),
+        }
+    }
+
+    /// librdkafka's mostly wait, and some assert how long. franz-go's take every core.
+    fn runs_alone(self) -> bool {
+        match self {
+            Test::Librdkafka(test) => test.measures_latency(),
+            Test::FranzGo(_) => true,
         }
     }
 
     fn passed(self, output: &Output) -> bool {
         match self {
             Test::Librdkafka(test) => test.passed(output),
-            // It skips its cases for KIP-848 where the brokers lack that.
-            Test::GroupEtl => {
+            // They skip their cases for KIP-848 where the brokers lack that, and their last checks
+            // after a commit that was refused as stale.
+            Test::FranzGo(name) => {
                 let report = output.text();
                 output.status.success()
-                    && report.contains(&format!("--- PASS: {GROUP_ETL} "))
+                    && report.contains(&format!("--- PASS: {name} "))
                     && !report.contains("--- SKIP")
+                    && !report.contains("skipping validation")
             }
         }
     }

@@ -5,7 +5,7 @@ mod cleaner;
 mod damage;
 mod descriptors;
 mod disconnects;
-mod faultfs;
+mod file_system;
 mod full;
 mod hangs;
 mod mounts;
@@ -22,3 +22,5 @@ mod rig;
 mod small_files;
 mod starts;
 mod writes;
+
+use larch_tests::faultfs;

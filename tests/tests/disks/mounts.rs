@@ -2,32 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 
+use larch_tests::Unmounter;
 use nix::mount::{MsFlags, mount};
 use tempfile::TempDir;
-
-/// Unmounts a path when it is dropped, or when this process dies without dropping it.
-pub struct Unmounter(Child);
-
-impl Unmounter {
-    pub fn of(path: &Path) -> Unmounter {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", r#"read _; umount --lazy --no-canonicalize "$0""#]).arg(path);
-        // In a group of its own, so that Ctrl-C ends the tests and not their cleaning up.
-        shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        Unmounter(shell.spawn().expect("sh starts"))
-    }
-}
-
-impl Drop for Unmounter {
-    fn drop(&mut self) {
-        // Waiting closes the shell's input first.
-        let _ = self.0.wait();
-    }
-}
 
 /// Shows the folder `disk` at `mount_point`, until the result is dropped.
 pub fn bind(disk: &Path, mount_point: &Path) -> Unmounter {

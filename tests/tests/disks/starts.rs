@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use larch_protocol::ErrorCode;
 use larch_tests::raw::request;
-use larch_tests::{Broker, Larch, wait_until};
+use larch_tests::{Broker, Larch, Unmounter, wait_until};
 use nix::errno::Errno;
 use tempfile::TempDir;
 
 use crate::faultfs::{Fault, Op};
-use crate::mounts::{Unmounter, bind, contents_of};
+use crate::mounts::{bind, contents_of};
 use crate::observe::Observe;
 use crate::records::*;
 use crate::rig::{Rig, SEGMENTS, SICK, WELL, patient_broker};

@@ -9,7 +9,7 @@ use std::process::Command;
 use larch_tests::{Process, Run, wait_until};
 use nix::errno::Errno;
 
-use super::{Count, Fault, FaultFs, Op};
+use crate::faultfs::{Count, Fault, FaultFs, Op};
 
 const PAGE: usize = 4096;
 

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Op {
     /// `read` or `pread`, with `O_DIRECT` or without.
     Read,

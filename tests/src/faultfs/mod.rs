@@ -12,7 +12,6 @@ mod calls;
 mod device;
 mod fault;
 mod state;
-mod tests;
 mod tree;
 
 use std::fs;
@@ -21,14 +20,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fuser::{BackgroundSession, Config};
-use larch_tests::wait_until;
 use nix::errno::Errno;
 use tempfile::TempDir;
 
 pub use fault::{Fault, Op};
 pub use state::{Count, RuleId};
 
-use crate::mounts::Unmounter;
+use crate::{Unmounter, wait_until};
 use state::State;
 
 /// A mounted file system. Dropping it fails the calls that it holds, and unmounts it.

@@ -17,6 +17,7 @@ pub struct RuleId(usize);
 
 /// A number of calls, and the bytes that they read or wrote.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Count {
     pub calls: u64,
     pub bytes: u64,
