@@ -7,6 +7,7 @@ use larch_protocol::Offset;
 
 use crate::dirs::Trap;
 use crate::schedule::{Hold, Scope};
+use crate::shard::has_markers_under_way;
 use crate::world::{
     MIN_IN_SYNC, SESSION_MS, Setup, Topic, World, node_id, node_index, partition_id, topic_name,
     wire_ids,
@@ -126,15 +127,19 @@ fn some_brokers(random: &mut Rng, of: usize, count: usize) -> Vec<usize> {
     brokers
 }
 
-pub fn setup(seed: u64, traced: bool) -> Setup {
+pub fn setup(seed: u64, transacts: bool, traced: bool) -> Setup {
     let random = &mut Rng::with_seed(!seed);
     let (brokers, partitions) = (random.usize(3..=5), random.choice([1, 1, 2, 3]).unwrap());
+    let partitions = if transacts { 3 } else { partitions };
     let topic = |_| {
         let replicas = random.usize(2..=3);
         Topic {
             brokers: some_brokers(random, brokers, replicas),
             min_in_sync: random.choice([1, 2, 2, replicas]).unwrap(),
-            durability: if random.u8(..4) == 0 { Durability::PageCache } else { Durability::Fsync },
+            durability: match random.u8(..4) {
+                0 if !transacts => Durability::PageCache,
+                _ => Durability::Fsync,
+            },
             segment_bytes: random.u32(200..2000),
         }
     };
@@ -143,6 +148,7 @@ pub fn setup(seed: u64, traced: bool) -> Setup {
         brokers,
         voters: vec![0, 1, 2],
         topics: (0..partitions).map(topic).collect(),
+        transacts,
         journals: random.u8(..3) > 0,
         rebuild_after_ms: random.choice([None, Some(0), Some(100), Some(400)]).unwrap(),
         traced,
@@ -162,6 +168,7 @@ impl World {
                 [15, self.random.choice(spans).unwrap()].map(|most| self.random.u64(..most));
             self.write_some(p);
             self.run_for(before_ms);
+            let p = self.await_markers().unwrap_or(p);
             let partition = self.partition(p).clone();
             let targets: Vec<_> =
                 partition.nodes().chain(partition.leader).map(node_index).collect();
@@ -177,7 +184,8 @@ impl World {
         self.recover();
     }
 
-    /// Ends every fault, and waits for each partition to take a write and to be whole.
+    /// Ends every fault, and waits for each partition to take a write and to be whole, and for each
+    /// transaction to end.
     pub fn recover(&mut self) {
         self.note(format_args!("faults stop"));
         self.roughness = 0;
@@ -192,15 +200,37 @@ impl World {
             }
         }
         (0..self.topics.len()).for_each(|p| _ = self.send(p, 1));
-        let deadline_ms = self.schedule.now_ms + SETTLE_WITHIN_MS;
-        while let Some(why) = (0..self.topics.len()).find_map(|p| self.unsettled(p)) {
-            assert!(self.schedule.now_ms < deadline_ms, "{why}");
-            self.run_for(100);
+        self.settle();
+        if self.coordinated.is_some() {
+            // Only now, since a new instance would end a transaction that hangs.
+            self.commit_everywhere();
+            self.settle();
+            self.check_transactions();
         }
         (0..self.topics.len()).for_each(|p| self.consume(p));
     }
 
+    fn settle(&mut self) {
+        let (deadline_ms, all) = (self.schedule.now_ms + SETTLE_WITHIN_MS, 0..self.topics.len());
+        while let Some(why) = all.clone().find_map(|p| self.unsettled(p)).or_else(|| self.unended())
+        {
+            assert!(self.schedule.now_ms < deadline_ms, "{why}");
+            self.run_for(100);
+        }
+    }
+
+    /// Now and then waits until a coordinator has markers to send, and gives its partition.
+    fn await_markers(&mut self) -> Option<usize> {
+        let coordinated = self.coordinated.filter(|_| self.one_in(3))?;
+        (0..30).find_map(|_| {
+            self.run_for(5);
+            let mut shards = self.nodes.iter().filter_map(|it| it.process.as_ref()?.shard.as_ref());
+            shards.any(|it| it.store().is_some_and(has_markers_under_way)).then_some(coordinated)
+        })
+    }
+
     fn write_some(&mut self, p: usize) {
+        self.transact_some();
         let count = self.random.choice([0, 1, 1, 1, 2, 5]).unwrap();
         let (is_idempotent, leader) = (count == 5 || self.random.bool(), self.believed_leader(p));
         for _ in 0..count {

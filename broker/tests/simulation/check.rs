@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use larch_protocol::batch::Header;
+use larch_protocol::batch::{Admitted, Header};
 use larch_protocol::{LeaderEpoch, Offset};
-use larch_storage::log::Appended;
 
 use crate::clients::batch_id;
 use crate::stored::{Stored, find_batch, good_batches};
@@ -48,6 +47,11 @@ impl History {
     pub fn at(&self, base: Offset) -> Option<&Header> {
         let found = self.committed.binary_search_by_key(&base, |it| it.base_offset);
         found.ok().map(|at| &self.committed[at])
+    }
+
+    /// Where a batch is, if it is committed.
+    pub fn place(&self, id: i64) -> Option<Offset> {
+        self.places.get(&id).copied()
     }
 
     /// Compares a replica's batches with the committed ones, and adds those that it has just
@@ -139,11 +143,15 @@ impl World {
         }
     }
 
-    pub fn check_acknowledgement(&mut self, p: usize, id: i64, Appended { base, .. }: Appended) {
+    pub fn check_acknowledgement(&mut self, p: usize, batch: &Admitted, base: Offset) {
         self.count("acknowledged batch");
-        let history = &self.histories[p];
-        let place = history.places.get(&id);
-        let is_kept = history.is_waived || place == Some(&base);
+        let (history, id) = (&self.histories[p], batch_id(batch));
+        let place = history.place(id);
+        // A marker is also acknowledged by an earlier copy, or by the producer's next.
+        let marks = |it: &Header| it.producer.filter(|_| it.is_control()).map(|it| it.id);
+        let is_marked =
+            marks(batch.header()).is_some_and(|it| history.at(base).and_then(marks) == Some(it));
+        let is_kept = history.is_waived || place == Some(base) || is_marked;
         assert!(
             is_kept,
             "{NO_LOSS}: p{p} acknowledges batch {id} at {base}, and it is at {place:?}"
@@ -153,6 +161,9 @@ impl World {
     /// A log may forget a trimmed batch. So no trim passes one that its producer still retries, and
     /// no request is slow enough to arrive after its batch has been trimmed.
     pub fn trimmable(&self, p: usize) -> Offset {
+        if self.coordinated == Some(p) {
+            return Offset(0);
+        }
         let (history, retried) = (&self.histories[p], &self.clients.producers[p].unacknowledged);
         let places = retried.iter().filter_map(|batch| history.places.get(&batch_id(batch)));
         places.copied().fold(history.end(), Offset::min)

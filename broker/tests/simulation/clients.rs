@@ -6,8 +6,8 @@ use std::sync::Arc;
 use larch_broker::machine::{Fate, Reign};
 use larch_protocol::batch::{Admitted, BatchBuilder, ProducerStamp, Rules, admit};
 use larch_protocol::compression::Codec;
-use larch_protocol::{Offset, ProducerEpoch, ProducerId};
-use larch_storage::log::{Appended, LogError};
+use larch_protocol::{LeaderEpoch, Offset, ProducerEpoch, ProducerId};
+use larch_storage::log::{Appended, LogError, SequenceError};
 
 use crate::schedule::Scope;
 use crate::world::{World, node_index, partition_id};
@@ -39,6 +39,8 @@ pub enum Refusal {
     NotLeader,
     TooFewReplicas,
     OutOfOrder,
+    /// Its transaction has ended, or its producer has been fenced.
+    Outside,
     Storage,
 }
 
@@ -47,7 +49,11 @@ pub struct Request {
     batch: Admitted,
     waits_for_all: bool,
     lane: u64,
+    /// Who takes the answer, if that is the broker itself.
+    then: Option<Then>,
 }
+
+type Then = Box<dyn FnOnce(&mut World, Result<Offset, Refusal>)>;
 
 /// A batch that is written, and waits for the high watermark.
 pub struct Waiter {
@@ -69,9 +75,15 @@ impl Clients {
 
 /// The clients' side.
 impl World {
-    fn new_batch(&mut self, records: usize, producer: Option<ProducerStamp>) -> Admitted {
+    /// The records of a batch, and its id.
+    pub fn new_records(&mut self, records: usize) -> (i64, BatchBuilder) {
         let (id, mut builder) = (self.schedule.number() as i64, BatchBuilder::new());
         (0..records).for_each(|_| builder.push(id, None, Some(&id.to_be_bytes()), &[]));
+        (id, builder)
+    }
+
+    fn new_batch(&mut self, records: usize, producer: Option<ProducerStamp>) -> Admitted {
+        let (id, builder) = self.new_records(records);
         admit(builder.build(Codec::None, producer), &Rules::ANY, id).unwrap()
     }
 
@@ -79,7 +91,7 @@ impl World {
     pub fn produce(&mut self, n: usize, p: usize, records: usize, waits_for_all: bool) -> i64 {
         let (batch, lane) = (self.new_batch(records, None), self.schedule.number());
         let id = batch_id(&batch);
-        self.request(n, Request { p, batch, waits_for_all, lane });
+        self.request(n, Request { p, batch, waits_for_all, lane, then: None });
         id
     }
 
@@ -125,7 +137,7 @@ impl World {
         if producer.in_flight == IN_FLIGHT_MAX {
             self.count("five batches in flight");
         }
-        self.request(n, Request { p, batch, waits_for_all: true, lane });
+        self.request(n, Request { p, batch, waits_for_all: true, lane, then: None });
         self.after(TIMEOUT_MS, Scope::World, "time out", move |world| {
             if world.is_awaited(p, lane, id) {
                 world.back_off(p);
@@ -174,13 +186,33 @@ impl World {
 
 /// The broker's side.
 impl World {
+    /// A broker's reign, if its metadata and its replica agree that it leads.
+    pub fn leading(&mut self, n: usize, p: usize) -> Option<(LeaderEpoch, Arc<Reign>)> {
+        let epoch = self.image_at(n).partition(partition_id(p))?.leader_epoch;
+        let (led, reign) = self.seat(n, p)?.machine.leading()?;
+        (led == epoch).then(|| (epoch, reign.clone()))
+    }
+
+    /// Has a broker write a batch, and go on once that is committed or refused.
+    pub fn append(
+        &mut self,
+        n: usize,
+        p: usize,
+        batch: Admitted,
+        then: impl FnOnce(&mut World, Result<Offset, Refusal>) + 'static,
+    ) {
+        let (lane, then) = (self.schedule.number(), Some(Box::new(then) as Then));
+        let request = Request { p, batch, waits_for_all: true, lane, then };
+        match self.leading(n, p) {
+            None => self.respond(n, request, Err(Refusal::NotLeader)),
+            Some(_) => self.submit(n, request),
+        }
+    }
+
     fn request(&mut self, n: usize, request: Request) {
         let Some(scope) = self.process_scope(n) else { return };
         self.in_order(request.lane, scope, "request", move |world| {
-            let (p, image) = (request.p, world.image_at(n));
-            let epoch = image.partition(partition_id(p)).map(|it| it.leader_epoch);
-            let leading = world.seat(n, p).and_then(|seat| seat.machine.leading());
-            match leading.filter(|(led, _)| Some(*led) == epoch) {
+            match world.leading(n, request.p) {
                 None => world.respond(n, request, Err(Refusal::NotLeader)),
                 Some((_, reign)) if request.waits_for_all && reign.is_short() => {
                     world.respond(n, request, Err(Refusal::TooFewReplicas));
@@ -206,14 +238,19 @@ impl World {
             let (p, id) = (*p, batch_id(batch));
             let follows = batch.header().producer.filter(|_| batch.has_predecessor);
             if world.is_trimmed(p, id)
+                || world.outlasts_its_marker(p, &log, batch)
                 || world.nodes[n].dirs[d].is_full
                 || follows.is_some_and(|producer| !log.knows_producer(producer.id))
             {
                 return world.respond(n, request, Err(Refusal::Storage));
             }
             let appended = match log.append(batch, epoch, world.schedule.wall_ms()) {
-                Err(LogError::Sequence(_)) => {
+                Err(LogError::Sequence(SequenceError::OutOfOrder { .. })) => {
                     return world.respond(n, request, Err(Refusal::OutOfOrder));
+                }
+                Err(LogError::Sequence(_)) => {
+                    world.count("batch refused after its transaction's marker");
+                    return world.respond(n, request, Err(Refusal::Outside));
                 }
                 outcome => world.heard((n, d), outcome),
             };
@@ -227,6 +264,10 @@ impl World {
             world.keep_up((n, d), p);
             if appended.base < end {
                 world.count("retry of a stored batch");
+                let marks = batch.header().producer.filter(|_| batch.header().is_control());
+                if marks.is_some_and(|it| log.open_transaction(it.id).is_some()) {
+                    world.count("marker repeated within a later transaction");
+                }
             }
             if !request.waits_for_all {
                 world.count("write with acks=1");
@@ -245,7 +286,7 @@ impl World {
         for waiter in std::mem::take(&mut seat.waiters) {
             let outcome = match waiter.reign.fate(waiter.appended.end) {
                 Fate::Committed => {
-                    self.check_acknowledgement(p, batch_id(&waiter.request.batch), waiter.appended);
+                    self.check_acknowledgement(p, &waiter.request.batch, waiter.appended.base);
                     Ok(waiter.appended.base)
                 }
                 _ if !is_open => Err(Refusal::Storage),
@@ -260,10 +301,11 @@ impl World {
         }
     }
 
-    fn respond(&mut self, n: usize, request: Request, outcome: Result<Offset, Refusal>) {
+    fn respond(&mut self, n: usize, mut request: Request, outcome: Result<Offset, Refusal>) {
         let scope = self.process_scope(n).unwrap();
-        self.in_order(request.lane, scope, "reply", move |world| {
-            world.take_reply(request, outcome)
+        self.in_order(request.lane, scope, "reply", move |world| match request.then.take() {
+            Some(then) => then(world, outcome),
+            None => world.take_reply(request, outcome),
         });
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use larch_protocol::Offset;
 use larch_storage::Scrubber;
 use larch_storage::log::{
-    Gift, Log, Need, Patch, Patience, ReadError, ReadLimits, Region, Repair, RewriteError,
+    Gift, Log, Need, Patch, Patience, ReadError, ReadLimits, Repair, RewriteError, Slice,
 };
 
 use crate::reconcile::placed;
@@ -15,6 +15,8 @@ use crate::schedule::{Hold, Scope};
 use crate::world::{World, node_index, partition_id};
 
 const RETRY_AFTER_MS: u64 = 200;
+
+type Read = fn(&Log, Offset, ReadLimits, Patience) -> Result<Slice, ReadError>;
 
 /// One try at a log's damage.
 struct Attempt {
@@ -32,46 +34,57 @@ impl World {
     pub fn read_verified(
         &mut self,
         log: &Log,
+        read: Read,
         from: Offset,
         limits: ReadLimits,
-    ) -> Result<Option<Region>, ReadError> {
+    ) -> Result<Slice, ReadError> {
         let now_ms = self.schedule.wall_ms();
         let read = || {
-            let Some(mut region) = log.read(from, limits, Patience::Wait)?.region else {
-                return Ok(None);
-            };
-            region.verify(now_ms).map(|()| Some(region))
+            let mut slice = read(log, from, limits, Patience::Wait)?;
+            slice.region.as_mut().map_or(Ok(()), |region| region.verify(now_ms)).map(|()| slice)
         };
         // A second look stops short of the damage that the first has found.
         read().or_else(|error| if let ReadError::Damaged(_) = error { read() } else { Err(error) })
+    }
+
+    /// What one verified read finds in a range, and its bytes.
+    pub fn read_whole(
+        &mut self,
+        log: &Log,
+        read: Read,
+        Range { start, end }: Range<Offset>,
+        bytes_max: usize,
+    ) -> Option<(Slice, Vec<u8>)> {
+        let limits = ReadLimits { end, bytes_max, at_least_one: true };
+        let slice = self.read_verified(log, read, start, limits);
+        if let Err(ReadError::Damaged(_)) = slice {
+            self.count("read refused at damage");
+        }
+        let slice = slice.ok()?;
+        let region = slice.region.as_ref()?;
+        let mut bytes = vec![0; region.len()];
+        region.read(&*region.open().ok()?, &mut bytes).ok()?;
+        Some((slice, bytes))
     }
 
     /// Has a consumer read from somewhere below the high watermark of one of the replicas.
     pub fn consume(&mut self, p: usize) {
         let n =
             self.random.choice(Vec::from_iter(self.partition(p).nodes())).map(node_index).unwrap();
-        let Some(Some((log, scope))) = self.seat(n, p).map(|seat| {
-            let serves = seat.machine.leading().is_some() || seat.machine.following().is_some();
-            serves.then(|| (seat.log.clone(), seat.scope))
-        }) else {
-            return;
-        };
+        let Some(seat) = self.seat(n, p).filter(|seat| seat.serves()) else { return };
+        let (log, scope) = (seat.log.clone(), seat.scope);
         self.soon(scope, "consume", move |world| {
             let (start, end) = (log.positions().start, log.committed());
             if start >= end {
                 return;
             }
             let from = Offset(world.random.u64(start.0..end.0));
-            let limits = ReadLimits { end, bytes_max: usize::MAX, at_least_one: true };
-            match world.read_verified(&log, from, limits) {
-                Ok(Some(region)) => {
-                    let mut bytes = vec![0; region.len()];
-                    if region.open().is_ok_and(|file| region.read(&*file, &mut bytes).is_ok()) {
-                        world.check_reading((n, p), from, &bytes);
-                    }
-                }
-                Err(ReadError::Damaged(_)) => world.count("read refused at damage"),
-                _ => {}
+            if world.coordinated.is_some() {
+                let bytes_max = world.random.usize(..400);
+                world.read_committed((n, p), &log, from, bytes_max);
+            }
+            if let Some((_, bytes)) = world.read_whole(&log, Log::read, from..end, usize::MAX) {
+                world.check_reading((n, p), from, &bytes);
             }
         });
     }

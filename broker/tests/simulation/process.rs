@@ -14,6 +14,7 @@ use crate::dirs::Dir;
 use crate::replication::{Feed, Fetcher};
 use crate::schedule::Scope;
 use crate::seat::Seat;
+use crate::shard::Shard;
 use crate::world::{CLUSTER, World, node_id, partition_id};
 
 /// A machine, with what outlasts its processes.
@@ -33,6 +34,7 @@ pub struct Process {
     pub seats: Vec<Option<Seat>>,
     pub fetchers: BTreeMap<Source, Fetcher>,
     pub feeds: BTreeMap<(usize, DirId), Feed>,
+    pub shard: Option<Shard>,
     pub movers: BTreeSet<usize>,
     /// The directories chosen for new replicas.
     pub homes: BTreeMap<usize, usize>,

@@ -241,7 +241,8 @@ impl World {
         let (n, scope) = (self.connections[c].ends().1, self.connections[c].receivers[UP]);
         let bytes_max = if self.roughness > 0 && self.one_in(4) { 1 } else { usize::MAX };
         let limits = ReadLimits { end: log.positions().end, bytes_max, at_least_one: true };
-        let region = self.read_verified(&log, from, limits).ok().flatten();
+        let region =
+            self.read_verified(&log, Log::read, from, limits).ok().and_then(|it| it.region);
         let opened = region.and_then(|region| Some((region.open().ok()?, region)));
         let unmended = self.seat(n, p).map(|seat| seat.unmended.clone()).unwrap_or_default();
         let (image, follower) = (self.image_at(n), self.connections[c].follower.node);

@@ -55,7 +55,8 @@ impl World {
             let (mut position, mut next) = (0, base);
             for header in good_batches(&bytes) {
                 let is_committed = history.at(next) == Some(&header);
-                let is_gone = header.record_count == 0 && header.end_offset() <= history.trimmed;
+                let is_blank = header.record_count == 0 || header.is_control();
+                let is_gone = is_blank && header.end_offset() <= history.trimmed;
                 if header.base_offset != next || !(is_committed || is_gone || next >= history.end())
                 {
                     return None;

@@ -193,5 +193,6 @@ impl World {
         for p in 0..self.topics.len() {
             self.conclude_seat(n, p);
         }
+        self.watch_shard(n);
     }
 }

@@ -2,20 +2,28 @@
 //!
 //! Brokers are `a`, `b` and `c`, and `a` leads at first; the only voter is a fourth. A word is a
 //! batch, with a record for each letter. A line is a command, and after `=>` what it must give.
-//! At the end all faults stop, and the partition must become whole.
+//! At the end all faults stop, and the partition must become whole. With `transactions`, their
+//! coordinator has a partition on the same brokers, and the last of those leads it at first.
 
 use std::collections::BTreeMap;
 
 use larch_controller::topic_config::Durability;
 use larch_controller::{ElectLeaders, Election};
+use larch_coordinator::transactions::Ending;
+use larch_protocol::batch::Outcome;
 use larch_protocol::{NodeId, Offset};
 
+use crate::clients::batch_id;
+use crate::exchange::{Answer, Call};
 use crate::schedule::{Hold, Scope};
+use crate::shard::Question;
 use crate::stored::segments;
+use crate::transact::{NEW_EPOCH, Task};
 use crate::world::{Setup, Topic, World, node_id, node_index, partition_id};
 
 /// After each command: enough for a round of replication, and far less than any timeout.
 const SETTLE_MS: u64 = 30;
+const TRANSACTION_TIMEOUT_MS: i32 = 5000;
 
 struct Play {
     world: World,
@@ -24,7 +32,7 @@ struct Play {
 }
 
 /// The first line is `start`, with the replicas, and perhaps `min=2`, `page-cache`,
-/// `no-journal` and `rebuilds`.
+/// `no-journal`, `rebuilds` and `transactions`.
 pub fn scenario(script: &str) {
     let mut lines = script.lines().map(str::trim).filter(|line| !line.is_empty());
     let mut play = Play::start(lines.next().unwrap());
@@ -46,6 +54,11 @@ fn names(nodes: impl IntoIterator<Item = NodeId>) -> String {
     if names.is_empty() { "none".into() } else { names.join(" ") }
 }
 
+fn describe(answer: Option<Answer>) -> String {
+    answer
+        .map_or("pending".into(), |it| it.map_or_else(|code| format!("{code:?}"), |_| "ok".into()))
+}
+
 fn millis(span: &str) -> u64 {
     humantime::parse_duration(span).unwrap().as_millis() as u64
 }
@@ -54,19 +67,23 @@ impl Play {
     fn start(line: &str) -> Play {
         let (brokers, durability) = (Vec::new(), Durability::Fsync);
         let mut topic = Topic { brokers, min_in_sync: 1, durability, segment_bytes: 1 << 20 };
-        let (mut journals, mut rebuild_after_ms) = (true, None);
+        let (mut journals, mut rebuild_after_ms, mut transacts) = (true, None, false);
         for word in line.strip_prefix("start ").unwrap().split(' ') {
             match word.strip_prefix("min=") {
                 Some(minimum) => topic.min_in_sync = minimum.parse().unwrap(),
                 None if word == "page-cache" => topic.durability = Durability::PageCache,
                 None if word == "no-journal" => journals = false,
                 None if word == "rebuilds" => rebuild_after_ms = Some(100),
+                None if word == "transactions" => transacts = true,
                 None => topic.brokers.push(broker(word)),
             }
         }
-        let (voters, topics) = (vec![3], vec![topic]);
+        let brokers = topic.brokers.iter().rev().copied().collect();
+        let coordinated = transacts.then(|| Topic { brokers, ..topic });
+        let (voters, topics) = (vec![3], [topic].into_iter().chain(coordinated).collect());
+        let (seed, brokers, traced) = (0, 4, true);
         let setup =
-            Setup { seed: 0, brokers: 4, voters, topics, journals, rebuild_after_ms, traced: true };
+            Setup { seed, brokers, voters, topics, transacts, journals, rebuild_after_ms, traced };
         let mut world = World::new(setup);
         world.boot();
         world.run_for(SETTLE_MS);
@@ -78,9 +95,51 @@ impl Play {
         if let Some(answer) = self.ask(command) {
             return answer;
         }
+        if let Some(answer) = self.transact(command) {
+            return answer;
+        }
         self.act(command);
         self.world.run_for(SETTLE_MS);
         if let ["produce", _, word, ..] = command { self.outcome(word) } else { String::new() }
+    }
+
+    /// Has the latest instance of the transactional producer make a call, and gives the answer.
+    fn transact(&mut self, command: &[&str]) -> Option<String> {
+        let world = &mut self.world;
+        let latest = world.producers.instances.len().checked_sub(1);
+        let (i, tasks) = match *command {
+            ["init", ending] => {
+                let ending = if ending == "same-epoch" { Ending::SameEpoch } else { NEW_EPOCH };
+                (world.new_instance(0, ending, TRANSACTION_TIMEOUT_MS), vec![Task::Begin])
+            }
+            ["write", word] => {
+                (latest?, world.producers.instances[latest?].write(0, word.len(), 100))
+            }
+            ["begin"] => (latest?, vec![Task::Begin]),
+            ["commit"] => (latest?, vec![Task::End(Outcome::Commit), Task::Begin]),
+            ["abort"] => (latest?, vec![Task::End(Outcome::Abort), Task::Begin]),
+            ["repeat", "commit"] => return Some(self.repeat_commit(latest?)),
+            _ => return None,
+        };
+        world.assign(i, tasks);
+        world.run_for(2 * SETTLE_MS);
+        let instance = &world.producers.instances[i];
+        let written = instance.calls.iter().rev().find_map(|call| match call {
+            Call::Produce(_, batch, _) => Some(batch_id(batch)),
+            Call::Ask(_) => None,
+        });
+        if let ["write", word] = *command {
+            self.words.entry(written?).or_insert(word.into());
+        }
+        Some(describe(instance.answer.filter(|_| !instance.is_busy())))
+    }
+
+    fn repeat_commit(&mut self, i: usize) -> String {
+        let mut calls = self.world.producers.instances[i].calls.iter().rev();
+        let call = calls.find(|it| matches!(it, Call::Ask(Question::End { .. }))).unwrap().clone();
+        self.world.call(call, move |world, it| world.producers.instances[i].answer = Some(it));
+        self.world.run_for(SETTLE_MS);
+        describe(self.world.producers.instances[i].answer)
     }
 
     fn act(&mut self, command: &[&str]) {
@@ -176,6 +235,21 @@ impl Play {
                 let seat = self.world.seat(broker(n), 0).unwrap();
                 let known = seat.machine.knows_the_watermark(&seat.log);
                 if known { seat.log.committed().to_string() } else { "unknown".into() }
+            }
+            ["stable", n] => {
+                let log = &self.world.seat(broker(n), 0).unwrap().log;
+                log.last_stable(log.committed()).to_string()
+            }
+            ["committed", n] => {
+                let log = self.world.seat(broker(n), 0).unwrap().log.clone();
+                let (mut next, mut words) = (log.positions().start, Vec::new());
+                while let Some((end, ids)) =
+                    self.world.read_committed((broker(n), 0), &log, next, 1)
+                {
+                    next = end;
+                    words.extend(ids.iter().map(|id| self.words[id].clone()));
+                }
+                words.join(" ")
             }
             ["log", n] => {
                 let seat = self.world.seat(broker(n), 0).unwrap();

@@ -9,6 +9,7 @@ use larch_protocol::{DirId, LeaderEpoch, Offset};
 use larch_storage::log::Log;
 
 use crate::clients::{Request, Waiter};
+use crate::isolation::Tail;
 use crate::reconcile::placed;
 use crate::schedule::{Hold, Scope};
 use crate::stored::Stored;
@@ -26,6 +27,7 @@ pub struct Seat {
     /// Names the log, and the whole copies that moves make of it.
     pub lineage: u64,
     pub stored: Stored,
+    pub tail: Tail,
     /// The epoch in which it led when it was last checked.
     pub led: Option<LeaderEpoch>,
     /// `Some` while a move holds appends back.
@@ -37,6 +39,13 @@ pub struct Seat {
     is_unchecked: bool,
     is_woken: bool,
     last_heard_ms: u64,
+}
+
+impl Seat {
+    /// Whether a consumer may read from it.
+    pub fn serves(&self) -> bool {
+        self.machine.leading().is_some() || self.machine.following().is_some()
+    }
 }
 
 impl World {
@@ -69,6 +78,7 @@ impl World {
             scope,
             lineage: source.as_ref().map_or(number, |(_, lineage, _)| *lineage),
             stored: Stored::default(),
+            tail: Tail::default(),
             led,
             parked: None,
             waiters,
@@ -207,6 +217,7 @@ impl World {
             });
         }
         self.check_replica(n, p);
+        self.read_on(n, p);
         if is_woken {
             self.answer_waiters(n, p);
         }

@@ -14,10 +14,12 @@ use larch_storage::log::LogConfig;
 use crate::check::History;
 use crate::clients::Clients;
 use crate::harm::Harm;
+use crate::isolation::Outcomes;
 use crate::process::Node;
 use crate::quorum::Quorum;
 use crate::replication::Connection;
 use crate::schedule::Schedule;
+use crate::transact::Producers;
 
 pub const CLUSTER: ClusterId = ClusterId([1; 16]);
 pub const SESSION_MS: u64 = 300;
@@ -35,6 +37,8 @@ pub struct Setup {
     pub brokers: usize,
     pub voters: Vec<usize>,
     pub topics: Vec<Topic>,
+    /// Whether there are transactions. The last topic then holds their coordinator's records.
+    pub transacts: bool,
     /// Whether small appends are synced in the journal. Its replay undoes rot in a log's tail.
     pub journals: bool,
     /// `None` is never.
@@ -63,6 +67,10 @@ pub struct World {
     pub cuts: BTreeSet<(usize, usize)>,
     pub connections: Vec<Connection>,
     pub clients: Clients,
+    /// The partition of the transaction coordinator, if there is one. The others come before it.
+    pub coordinated: Option<usize>,
+    pub producers: Producers,
+    pub outcomes: Outcomes,
     pub histories: Vec<History>,
     /// By partition and broker.
     pub harms: BTreeMap<(usize, usize), Harm>,
@@ -97,9 +105,9 @@ pub fn wire_ids(brokers: &[usize]) -> Vec<i32> {
 }
 
 impl World {
-    pub fn new(
-        Setup { seed, brokers, voters, topics, journals, rebuild_after_ms, traced }: Setup,
-    ) -> World {
+    pub fn new(setup: Setup) -> World {
+        let Setup { seed, brokers, voters, topics, transacts, journals, rebuild_after_ms, traced } =
+            setup;
         let mut random = Rng::with_seed(seed);
         World {
             schedule: Schedule::new(),
@@ -108,6 +116,9 @@ impl World {
             cuts: BTreeSet::new(),
             connections: Vec::new(),
             clients: Clients::new(topics.len()),
+            coordinated: transacts.then(|| topics.len() - 1),
+            producers: Producers::default(),
+            outcomes: Outcomes::default(),
             histories: topics.iter().map(|_| History::default()).collect(),
             harms: BTreeMap::new(),
             roughness: 0,
