@@ -1,22 +1,24 @@
 //! Judges a history. It knows nothing of the cluster or its faults, and does no I/O.
 //!
 //! A record that was sent and never acknowledged may be in the log or not. Once anyone has read it,
-//! it is held to the same rules as an acknowledged one.
+//! it is held to the same rules as an acknowledged one. A transaction's records are held to them
+//! if it has committed, and are otherwise hidden from whoever reads committed records.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::history::{Digest, Event, Number, Reader};
+use super::history::{Digest, Event, Number, Reader, Transaction, Writer};
+use super::outcomes::Outcomes;
 
 /// A partition, and an offset in it.
 pub type Place = (usize, i64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Anomaly {
-    /// It was acknowledged or read, and the last reader did not find it.
+    /// It was acknowledged, read or committed, and the last reader did not find it.
     Lost(Number),
     /// It was acknowledged or read at two places.
     Repeated(Number, [Place; 2]),
-    /// It lies behind a record that was sent after it.
+    /// It lies behind a record that its producer sent after it.
     Reordered { number: Number, behind: Number },
     /// It was read with other contents, or from another partition, than it was sent with.
     Changed(Number, Place),
@@ -28,6 +30,12 @@ pub enum Anomaly {
     Skipped(Reader, Place),
     /// A reader was given this place although it was past it.
     WentBack(Reader, Place),
+    /// It was read as committed before its writer had asked for a commit, or after an abort.
+    ReadUncommitted(Reader, Number),
+    /// It was read as committed, and its writer was then told of an abort.
+    AbortedAfterAll(Number),
+    /// A group's offset is not that of its writer's last committed transaction.
+    WrongOffset { writer: Writer, found: Option<Transaction>, owed: Option<Transaction> },
     /// A client gave up.
     Failed(Box<str>),
 }
@@ -42,6 +50,8 @@ pub fn check(history: &[Event]) -> Vec<Anomaly> {
 #[derive(Default)]
 struct Checker {
     sent: HashMap<Number, (usize, Digest)>,
+    transactions: BTreeMap<Number, Transaction>,
+    outcomes: Outcomes,
     /// The records that the last reader must find.
     owed: BTreeSet<Number>,
     found_at_last: BTreeSet<Number>,
@@ -58,7 +68,8 @@ struct Checker {
 impl Checker {
     fn take(&mut self, event: &Event) {
         match *event {
-            Event::Sent { partition, number, digest } => {
+            Event::Sent { partition, number, digest, transaction } => {
+                self.transactions.extend(transaction.map(|it| (number, it)));
                 self.sent.insert(number, (partition, digest));
             }
             Event::Acked { partition, number, offset } => {
@@ -73,6 +84,9 @@ impl Checker {
             Event::Read { reader, partition, offset, number, digest } => {
                 self.advance(reader, (partition, offset));
                 self.read(reader, (partition, offset), number, digest);
+            }
+            Event::Began { .. } | Event::Took(..) | Event::Fetched { .. } => {
+                self.outcomes.take(event)
             }
             Event::Failed(ref why) => self.anomalies.push(Anomaly::Failed(why.clone())),
         }
@@ -95,10 +109,18 @@ impl Checker {
             self.anomalies.push(Anomaly::Changed(number, place));
         }
         self.locate(number, place);
-        match reader {
-            Reader::Last => self.found_at_last.insert(number),
-            _ => self.owed.insert(number),
-        };
+        match self.transactions.get(&number) {
+            Some(_) if !reader.reads_committed() => return,
+            Some(&it) if !self.outcomes.may_be_committed(it) => {
+                return self.anomalies.push(Anomaly::ReadUncommitted(reader, number));
+            }
+            Some(&it) => self.outcomes.see(it),
+            None => {}
+        }
+        self.owed.insert(number);
+        if reader == Reader::Last {
+            self.found_at_last.insert(number);
+        }
     }
 
     fn locate(&mut self, number: Number, place: Place) {
@@ -113,15 +135,28 @@ impl Checker {
     }
 
     fn finish(self) -> Vec<Anomaly> {
-        let Checker { owed, found_at_last, log, gaps, mut anomalies, .. } = self;
-        anomalies.extend(owed.difference(&found_at_last).map(|&number| Anomaly::Lost(number)));
-        for ((before, &behind), (place, &number)) in log.iter().zip(log.iter().skip(1)) {
-            if before.0 == place.0 && number < behind {
-                anomalies.push(Anomaly::Reordered { number, behind });
+        let Checker { transactions, outcomes, mut owed, found_at_last, log, gaps, .. } = self;
+        let mut anomalies = self.anomalies;
+        for (&number, &transaction) in &transactions {
+            if outcomes.is_committed(transaction) {
+                owed.insert(number);
+            } else if owed.remove(&number) {
+                anomalies.push(Anomaly::AbortedAfterAll(number));
             }
         }
+        anomalies.extend(owed.difference(&found_at_last).map(|&number| Anomaly::Lost(number)));
+        anomalies.extend(outcomes.wrong_offsets());
+
+        let mut last = HashMap::new();
+        for (&(partition, _), &number) in &log {
+            let writer = transactions.get(&number).map(|&it| outcomes.writer(it));
+            let behind = last.insert((partition, writer), number).filter(|&it| it > number);
+            anomalies.extend(behind.map(|behind| Anomaly::Reordered { number, behind }));
+        }
+        let is_hidden = |it| transactions.get(it).is_some_and(|&it| !outcomes.is_committed(it));
         for (reader, from, to) in gaps {
-            let passed = log.range(from..to).next();
+            let passed =
+                log.range(from..to).find(|(_, it)| !(reader.reads_committed() && is_hidden(*it)));
             anomalies.extend(passed.map(|(&place, _)| Anomaly::Skipped(reader, place)));
         }
         anomalies
@@ -136,6 +171,12 @@ mod tests {
     const SENT: &str = "sent 0 0 100, sent 0 1 101, sent 0 2 102, sent 1 3 103";
     const ACKED: &str = "acked 0 0 0, acked 0 1 1";
     const FOUND: &str = "read last 0 0 0 100, read last 0 1 1 101";
+
+    /// Transaction 10 has record 11 in partition 0, record 12 in partition 1, and an offset.
+    const WRITTEN: &str = "began 10 0, sent 0 11 111 10, sent 1 12 112 10, offset 10";
+    const COMMITTED: &str = "committing 10, committed 10";
+    const HALF: &str = "read last 0 0 11 111";
+    const WHOLE: &str = "read last 0 0 11 111, read last 1 0 12 112";
 
     fn check(parts: &[&str]) -> Vec<Anomaly> {
         let lines = format!("{SENT},{}", parts.join(",")).replace(',', "\n");
@@ -209,5 +250,68 @@ mod tests {
     fn an_error_that_reaches_the_application_counts() {
         let failed = check(&[ACKED, "failed tail t _BAD_MSG", FOUND]);
         assert_eq!(failed, [Failed("tail t _BAD_MSG".into())]);
+    }
+
+    #[test]
+    fn a_transaction_passes_whole_if_it_may_have_committed_and_unseen_if_it_may_have_aborted() {
+        for asked in ["committing 10", COMMITTED] {
+            assert_eq!(check(&[WRITTEN, asked, "fetched 0 10", WHOLE]), []);
+        }
+        let passed_over = "read plain 0 0 11 111, acked 0 0 2, read last 0 2 0 100";
+        for ending in ["offset 10", "aborted 10", "committing 10", "committing 10, aborted 10"] {
+            assert_eq!(check(&[WRITTEN, ending, "fetched 0 -1001", passed_over]), []);
+        }
+    }
+
+    #[test]
+    fn an_open_or_aborted_record_that_is_read_as_committed_is_found_out() {
+        let early = check(&[WRITTEN, "read tail 0 0 11 111", COMMITTED, WHOLE]);
+        assert_eq!(early, [ReadUncommitted(Reader::Tail, 11)]);
+        assert_eq!(check(&[WRITTEN, "aborted 10", HALF]), [ReadUncommitted(Reader::Last, 11)]);
+        let undone = check(&[WRITTEN, "committing 10, read tls 0 0 11 111, aborted 10"]);
+        assert_eq!(undone, [AbortedAfterAll(11)]);
+    }
+
+    #[test]
+    fn a_committed_transaction_that_is_gone_in_whole_or_in_part_is_lost() {
+        assert_eq!(check(&[WRITTEN, COMMITTED]), [Lost(11), Lost(12)]);
+        assert_eq!(check(&[WRITTEN, COMMITTED, HALF]), [Lost(12)]);
+    }
+
+    #[test]
+    fn a_commit_that_was_never_answered_must_be_all_or_nothing() {
+        assert_eq!(check(&[WRITTEN, "committing 10", HALF]), [Lost(12)]);
+        assert_eq!(check(&[WRITTEN, "committing 10, fetched 0 10"]), [Lost(11), Lost(12)]);
+        let no_offset = check(&[WRITTEN, "committing 10, fetched 0 -1001", WHOLE]);
+        assert_eq!(no_offset, [WrongOffset { writer: 0, found: None, owed: Some(10) }]);
+    }
+
+    #[test]
+    fn an_offset_must_be_that_of_the_last_transaction_that_committed_one() {
+        let wrong = |found, owed| [WrongOffset { writer: 0, found, owed }];
+        assert_eq!(check(&[WRITTEN, "aborted 10, fetched 0 10"]), wrong(Some(10), None));
+        assert_eq!(check(&[WRITTEN, COMMITTED, "fetched 0 -1001", WHOLE]), wrong(None, Some(10)));
+        let next = |steps| check(&[WRITTEN, COMMITTED, WHOLE, "began 20 0", steps]);
+        assert_eq!(next("committing 20, committed 20, fetched 0 10"), []);
+        assert_eq!(next("offset 20, aborted 20, fetched 0 10"), []);
+        assert_eq!(next("offset 20, committed 20, fetched 0 10"), wrong(Some(10), Some(20)));
+    }
+
+    #[test]
+    fn a_reader_may_pass_over_no_committed_record_and_the_plain_one_over_none() {
+        let later = "acked 0 0 2, read last 0 2 0 100";
+        let skips = check(&[WRITTEN, COMMITTED, "read tail 0 2 0 100", WHOLE, later]);
+        assert_eq!(skips, [Skipped(Reader::Tail, (0, 0))]);
+        let twice = "read plain 0 0 11 111, seek plain 0 0, read plain 0 2 0 100";
+        assert_eq!(check(&[WRITTEN, "aborted 10", twice, later]), [Skipped(Reader::Plain, (0, 0))]);
+    }
+
+    #[test]
+    fn a_committed_record_is_stored_once_and_in_its_writers_order() {
+        let twice = check(&[WRITTEN, COMMITTED, WHOLE, "read last 1 1 12 112"]);
+        assert_eq!(twice, [Repeated(12, [(1, 0), (1, 1)])]);
+        let swapped = "read last 0 0 13 113, read last 0 1 11 111, read last 1 0 12 112";
+        let anomalies = check(&[WRITTEN, "sent 0 13 113 10", COMMITTED, swapped]);
+        assert_eq!(anomalies, [Reordered { number: 11, behind: 13 }]);
     }
 }

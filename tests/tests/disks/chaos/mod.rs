@@ -10,6 +10,7 @@ mod faults;
 mod history;
 mod machines;
 mod nemesis;
+mod outcomes;
 mod rot;
 mod workload;
 
@@ -22,7 +23,7 @@ use larch_tests::{Broker, PATIENCE};
 use tempfile::TempDir;
 
 use faults::Kind;
-use history::Event;
+use history::{Event, Step};
 use machines::{Machines, NODES};
 use nemesis::Nemesis;
 use workload::Workload;
@@ -63,6 +64,8 @@ struct Run {
     machines: Machines,
     storms: u32,
     acknowledged_in_storms: u64,
+    commits_in_storms: u64,
+    aborts_in_storms: u64,
     /// By process, as it stood in the last calm of each.
     repaired_bytes: HashMap<u32, u64>,
 }
@@ -81,6 +84,8 @@ impl Run {
             machines,
             storms: 0,
             acknowledged_in_storms: 0,
+            commits_in_storms: 0,
+            aborts_in_storms: 0,
             repaired_bytes: HashMap::new(),
         }
     }
@@ -108,22 +113,29 @@ impl Run {
         if self.acknowledged_in_storms < ACKNOWLEDGED_PER_SECOND_MIN * self.length.as_secs() {
             return Some(("too little was acknowledged in the storms".into(), kinds));
         }
+        if self.commits_in_storms.min(self.aborts_in_storms) == 0 {
+            return Some(("the storms saw no commit, or no abort".into(), kinds));
+        }
         kinds.retain(|kind| matches!(kind, Kind::Rot(_)));
         (self.repaired_bytes() == 0).then(|| ("nothing was repaired".into(), kinds))
     }
 
     fn storm(&mut self, kinds: Vec<Kind>, safe: Ends) -> Ends {
         self.workload.watch();
-        let before = self.workload.acknowledged;
+        let Workload { acknowledged, commits, aborts, .. } = self.workload;
         let victims = self.nemesis.storm(&mut self.machines, kinds, safe, || self.workload.watch());
         self.storms += 1;
-        self.acknowledged_in_storms += self.workload.acknowledged - before;
+        self.acknowledged_in_storms += self.workload.acknowledged - acknowledged;
+        self.commits_in_storms += self.workload.commits - commits;
+        self.aborts_in_storms += self.workload.aborts - aborts;
         self.calm(&victims)
     }
 
     /// Waits until the cluster is whole, and returns the offsets below which all replicas agree.
     fn calm(&mut self, victims: &[i32]) -> Ends {
+        let rounds = self.workload.rounds;
         let ends = self.workload.wait_progress(RESUMED_RECORDS);
+        self.workload.wait_rounds(rounds);
         calm::wait_whole(&mut self.machines, victims, Some(ends));
         note(&format!("the cluster is whole, and its replicas agree below {ends:?}"));
         for node in NODES {
@@ -154,6 +166,13 @@ impl Run {
         println!("{:>9} records sent", count(|it| matches!(it, Event::Sent { .. })));
         println!("{:>9} acknowledged, {acknowledged_in_storms} in storms", workload.acknowledged);
         println!("{:>9} read", count(|it| matches!(it, Event::Read { .. })));
+        println!("{:>9} transactions", count(|it| matches!(it, Event::Began { .. })));
+        println!(
+            "{:>9} asked to commit",
+            count(|it| matches!(it, Event::Took(Step::Committing, _)))
+        );
+        println!("{:>9} committed, {} in storms", workload.commits, self.commits_in_storms);
+        println!("{:>9} aborted, {} in storms", workload.aborts, self.aborts_in_storms);
         println!("{:>9} bytes repaired, at least", self.repaired_bytes());
     }
 

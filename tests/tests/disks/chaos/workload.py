@@ -1,17 +1,22 @@
 """Writes to and reads from topics of one partition, and prints a history; see history.rs.
 
-Usage: workload.py PLAIN_ADDRESSES TLS_ADDRESSES CA SEED TOPIC...
+Usage: workload.py PLAIN_ADDRESSES TLS_ADDRESSES CA SEED WRITERS TOPIC...
 
-When standard input closes, it waits for every acknowledgement and reads each topic once more.
+When standard input closes, it ends its transactions, waits for every acknowledgement and reads each
+topic once more.
 """
 
+import os
 import random
 import select
 import sys
+import threading
 import time
-import zlib
+import traceback
 
+from clients import PLAIN, TLS, digest, emit, produce, seed, topics, writers
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
+from transactor import Transactor
 
 TICK_SECONDS = 0.2
 RECORDS_PER_TICK = 40
@@ -21,22 +26,7 @@ RECORDS_PER_VISIT = 30
 VISIT_SECONDS_MAX = 2
 RECENT_RECORDS = 2000
 
-plain, tls, ca, seed, *topics = sys.argv[1:]
 dice = random.Random(int(seed))
-BRISK = {
-    "reconnect.backoff.ms": 50,
-    "reconnect.backoff.max.ms": 300,
-    "retry.backoff.ms": 50,
-    "retry.backoff.max.ms": 300,
-    "topic.metadata.refresh.interval.ms": 2000,
-    "log_level": 2,
-}
-PLAIN = {**BRISK, "bootstrap.servers": plain}
-TLS = {**BRISK, "bootstrap.servers": tls, "security.protocol": "ssl", "ssl.ca.location": ca}
-
-
-def digest(key, value, timestamp, headers):
-    return zlib.crc32(repr((key, value, timestamp, headers)).encode())
 
 
 class Writer:
@@ -58,32 +48,25 @@ class Writer:
         # librdkafka takes a new epoch when one partition's batches overtake each other, and then
         # sends again as new what its other partitions may have stored.
         self.producers = [Producer(settings) for _ in topics]
-        self.sent = 0
         self.waiting = [0 for _ in topics]
         self.ends = [0 for _ in topics]
 
     def send(self, partition):
         if self.waiting[partition] >= UNACKNOWLEDGED_MAX:
             return
-        key, value = b"%d" % self.sent, dice.randbytes(dice.randrange(1, 120))
-        timestamp, headers = time.time_ns() // 10**6, [("h", dice.randbytes(2))]
-        print("sent", partition, self.sent, digest(key, value, timestamp, headers))
-        self.producers[partition].produce(
-            topics[partition], value, key, 0, self.report, timestamp=timestamp, headers=headers
-        )
-        self.sent += 1
+        produce(self.producers[partition], partition, dice, self.report)
         self.waiting[partition] += 1
 
     def report(self, error, message):
         partition, offset = topics.index(message.topic()), message.offset()
         self.waiting[partition] -= 1
         if error:
-            print("failed", "producer", message.topic(), error.name())
+            emit("failed", "producer", message.topic(), error.name())
         elif offset is None or offset < 0:
             # librdkafka infers this acknowledgement from that of a later batch.
-            print("acked", partition, int(message.key()))
+            emit("acked", partition, int(message.key()))
         else:
-            print("acked", partition, int(message.key()), offset)
+            emit("acked", partition, int(message.key()), offset)
             self.ends[partition] = max(self.ends[partition], offset + 1)
 
 
@@ -94,6 +77,7 @@ class Reader:
         self.name = name
         self.consumer = Consumer(
             {
+                "isolation.level": "read_committed",
                 **settings,
                 "group.id": name,
                 "enable.auto.commit": False,
@@ -108,7 +92,7 @@ class Reader:
     def seek(self, positions):
         self.positions = positions
         for partition, offset in positions.items():
-            print("seek", self.name, partition, offset)
+            emit("seek", self.name, partition, offset)
         self.consumer.assign([TopicPartition(topics[p], 0, at) for p, at in positions.items()])
 
     def read(self, most=10_000, seconds=0):
@@ -118,12 +102,12 @@ class Reader:
             if error and error.code() == KafkaError._PARTITION_EOF:
                 self.at_end.add(message.topic())
             elif error:
-                print("failed", self.name, message.topic(), error.name(), error.str())
+                emit("failed", self.name, message.topic(), error.name(), error.str())
             else:
                 partition, key = topics.index(message.topic()), message.key() or b""
                 found = digest(key, message.value(), message.timestamp()[1], message.headers())
                 number = int(key) if key.isdigit() else -1
-                print("read", self.name, partition, message.offset(), number, found)
+                emit("read", self.name, partition, message.offset(), number, found)
                 self.positions[partition] = message.offset() + 1
         return len(messages)
 
@@ -157,9 +141,28 @@ def from_the_start(name, settings):
     return reader
 
 
+def transact(index, stop):
+    Transactor(index, random.Random(f"{seed} {index}")).run(stop)
+
+
+def die(failure):
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 def main():
+    stop, threading.excepthook = threading.Event(), die
+    threads = [
+        threading.Thread(target=transact, args=(index, stop), daemon=True)
+        for index in range(int(writers))
+    ]
+    for thread in threads:
+        thread.start()
     writer, tail = Writer(), from_the_start("tail", PLAIN)
-    roamers = [Roamer("plain", PLAIN), Roamer("tls", TLS)]
+    roamers = [
+        Roamer("plain", {**PLAIN, "isolation.level": "read_uncommitted"}),
+        Roamer("tls", TLS),
+    ]
     for partition in list(range(len(topics))) * UNACKNOWLEDGED_MAX:
         writer.send(partition)
     while not select.select([sys.stdin], [], [], TICK_SECONDS)[0]:
@@ -172,7 +175,13 @@ def main():
             roamer.roam(writer.ends)
         sys.stdout.flush()
 
-    for producer in writer.producers:
+    stop.set()
+    for thread in threads:
+        thread.join()
+    for partition, producer in enumerate(writer.producers):
+        producer.flush()
+        # No reader gets to this one while a transaction hangs.
+        writer.send(partition)
         producer.flush()
     while not tail.has_reached(writer.ends):
         tail.read(seconds=TICK_SECONDS)

@@ -8,8 +8,10 @@ use std::{fs, io};
 use larch_tests::locate::{checkout, python};
 use larch_tests::{Broker, Process, Transport, wait_for_ok};
 
-use super::history::{Event, parse};
+use super::history::{Event, Step, parse};
 use super::{Ends, PARTITIONS, topic};
+
+const WRITERS: usize = 2;
 
 pub struct Workload {
     process: Process,
@@ -19,17 +21,33 @@ pub struct Workload {
     pub acknowledged: u64,
     /// The offset after the last of them.
     ends: Ends,
+    /// How many transactions are known to have committed, and to have aborted.
+    pub commits: u64,
+    pub aborts: u64,
+    /// How many transactions each writer has seen to their end.
+    pub rounds: Rounds,
 }
+
+pub type Rounds = [u64; WRITERS];
 
 impl Workload {
     pub fn start(cluster: &dyn Broker, seed: u64) -> Workload {
         let mut python = python();
         python.arg(checkout().join("tests/tests/disks/chaos/workload.py"));
         python.args(Transport::BOTH.map(|it| cluster.bootstrap(it))).arg(cluster.ca());
-        python.arg(seed.to_string()).args((0..PARTITIONS).map(topic));
+        python.args([seed.to_string(), WRITERS.to_string()]).args((0..PARTITIONS).map(topic));
         let process = Process::spawn_with(&mut python, Stdio::piped());
-        let (history, ends) = Default::default();
-        Workload { process, parsed_bytes: 0, history, acknowledged: 0, ends }
+        let (history, ends, commits, aborts, rounds) = Default::default();
+        Workload {
+            process,
+            parsed_bytes: 0,
+            history,
+            acknowledged: 0,
+            ends,
+            commits,
+            aborts,
+            rounds,
+        }
     }
 
     /// Takes in the latest events, and asserts that the clients are still at work.
@@ -52,6 +70,15 @@ impl Workload {
         })
     }
 
+    /// Waits until each writer has seen more transactions to their end than `before`.
+    pub fn wait_rounds(&mut self, before: Rounds) {
+        wait_for_ok("every writer to end a transaction", || {
+            self.watch();
+            let moved = self.rounds.iter().zip(before).all(|(&now, before)| now > before);
+            moved.then_some(()).ok_or(format!("from {before:?} to {:?}", self.rounds))
+        })
+    }
+
     /// Ends the writes, and waits until everything has been read once more.
     pub fn finish(&mut self, limit: Duration) {
         drop(self.process.take_stdin());
@@ -70,9 +97,15 @@ impl Workload {
         let whole_lines = news.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         self.parsed_bytes += whole_lines as u64;
         for event in parse(&String::from_utf8_lossy(&news[..whole_lines])) {
-            if let Event::Acked { partition, offset, .. } = event {
-                self.acknowledged += 1;
-                self.ends[partition] = self.ends[partition].max(offset.map_or(0, |it| it + 1));
+            match event {
+                Event::Acked { partition, offset, .. } => {
+                    self.acknowledged += 1;
+                    self.ends[partition] = self.ends[partition].max(offset.map_or(0, |it| it + 1));
+                }
+                Event::Took(Step::Committed, _) => self.commits += 1,
+                Event::Took(Step::Aborted, _) => self.aborts += 1,
+                Event::Fetched { writer, .. } => self.rounds[writer] += 1,
+                _ => {}
             }
             self.history.push(event);
         }

@@ -1,0 +1,98 @@
+"""An application that writes in transactions. It commits each one's number as its group's offset."""
+
+import sys
+from contextlib import suppress
+
+from clients import NUMBERS, PLAIN, emit, produce, topics
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+# Longer than a broker waits for a coordinator. Without a new epoch for each transaction, a request
+# that outlives its client's patience could pass for one of the next (KIP-890).
+TIMEOUT_MS = 6000
+REST_SECONDS_MAX = 1.5
+
+
+def persist(call, *arguments):
+    """Repeats a call of the producer's while that says it may."""
+    while True:
+        try:
+            return call(*arguments)
+        except KafkaException as exception:
+            if not exception.args[0].retriable():
+                raise
+
+
+class Transactor:
+    def __init__(self, index, dice):
+        self.index, self.dice, self.name = index, dice, f"writer{index}"
+        self.consumer = Consumer({**PLAIN, "group.id": self.name, "enable.auto.commit": False})
+        self.producer = self.new_instance()
+
+    def new_instance(self):
+        settings = {"transactional.id": self.name, "transaction.timeout.ms": TIMEOUT_MS}
+        producer = Producer({**PLAIN, **settings, "batch.num.messages": 3})
+        persist(producer.init_transactions)
+        return producer
+
+    def run(self, stop):
+        """When it returns, every one of its transactions has its markers."""
+        while not stop.wait(self.dice.uniform(0, REST_SECONDS_MAX)):
+            try:
+                self.transact(next(NUMBERS))
+            except KafkaException as exception:
+                # Its transaction has timed out, or it has a successor.
+                if exception.args[0].code() != KafkaError._FENCED:
+                    emit("failed", self.name, exception.args[0])
+                self.producer = self.new_instance()
+            emit("fetched", self.index, self.committed_offset())
+        self.producer = self.new_instance()
+        self.consumer.close()
+
+    def transact(self, transaction):
+        producer = self.producer
+        producer.begin_transaction()
+        emit("began", transaction, self.index)
+        try:
+            self.write(transaction)
+            ending = self.dice.choices(["commit", "abort", "fence", "crash"], [5, 3, 1, 1])[0]
+            if ending != "abort":
+                return self.commit(transaction, ending)
+        except KafkaException as exception:
+            if not exception.args[0].txn_requires_abort():
+                raise
+        persist(producer.abort_transaction)
+        emit("aborted", transaction)
+
+    def write(self, transaction):
+        for _ in range(self.dice.randrange(2, 12)):
+            produce(self.producer, self.dice.randrange(len(topics)), self.dice, None, transaction)
+        if self.dice.randrange(4):
+            emit("offset", transaction)
+            offsets = [TopicPartition(topics[0], 0, transaction)]
+            group = self.consumer.consumer_group_metadata()
+            persist(self.producer.send_offsets_to_transaction, offsets, group)
+        self.producer.flush()
+
+    def commit(self, transaction, ending):
+        producer = self.producer
+        if ending == "fence":
+            self.producer = self.new_instance()
+        emit("committing", transaction)
+        if ending == "crash":
+            with suppress(KafkaException):
+                producer.commit_transaction(self.dice.uniform(0, 0.01))
+            self.producer = self.new_instance()
+        else:
+            persist(producer.commit_transaction)
+            emit("committed", transaction)
+
+    def committed_offset(self):
+        """librdkafka asks for a stable one, so it waits for the markers."""
+        while True:
+            try:
+                [found] = self.consumer.committed([TopicPartition(topics[0], 0)], TIMEOUT_MS / 1000)
+                if not found.error:
+                    return found.offset
+                print(self.name, "has no offset yet:", found.error, file=sys.stderr)
+            except KafkaException as exception:
+                print(self.name, "has no offset yet:", exception, file=sys.stderr)
