@@ -15,5 +15,6 @@ mod rig;
 mod small_files;
 mod syncs;
 mod threads;
+mod transactions;
 mod warnings;
 mod workers;

@@ -37,10 +37,14 @@ fn rot(rig: &Rig, batches: &[usize]) {
 
 /// Runs a pass, and returns how many bytes it read.
 pub fn scrub(rig: &Rig) -> u64 {
-    let (mut scrubber, mut bytes) = (larch_storage::Scrubber::open(&rig.dir).unwrap(), 0);
+    scrub_dir(&rig.dir, rig.now_ms)
+}
+
+pub fn scrub_dir(dir: &larch_storage::LogDir, now_ms: i64) -> u64 {
+    let (mut scrubber, mut bytes) = (larch_storage::Scrubber::open(dir).unwrap(), 0);
     scrubber.begin();
     while scrubber.read_bytes().is_some() {
-        bytes += scrubber.step(&rig.dir, rig.now_ms).unwrap();
+        bytes += scrubber.step(dir, now_ms).unwrap();
     }
     bytes
 }
