@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 
 use larch_protocol::PartitionId;
 
-use super::{Held, LogDir, NO_MANIFEST, clear_away, names};
+use super::folders::{NO_MANIFEST, clear_away};
+use super::{Held, LogDir, names};
 use crate::files::{Slots, remove_tree, sync_folder};
 use crate::log::location::Location;
 use crate::log::{Manifest, Staging};
