@@ -57,6 +57,8 @@ pub struct Report {
 pub fn verify(disk: Arc<dyn Disk>, root: &Path) -> Result<Report, StorageError> {
     let folders = names::list(&*disk, root)?;
     let _lock = DirLock::take_to_read(&*disk, root)?;
+    DirLock::check_versions(&*disk, root)?;
+    Slots::<ScrubNote>::load(&*disk, root, ScrubNote::NAME)?;
     let (identity_slots, identity) = Slots::<Identity>::load(&*disk, root, Identity::NAME)?;
     let (mark_slots, marks) = Slots::<MarkFile>::load(&*disk, root, MarkFile::NAME)?;
     if identity.is_none() && marks.is_none() {

@@ -11,7 +11,6 @@ use crate::files::{COUNTER_MAX, Format, Slots};
 use crate::log::{LogError, ReadError, RewriteError};
 use crate::{IoError, StorageError};
 
-const NAME: &str = "scrub";
 const SAVE_EVERY_MS: u64 = 2000;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +25,10 @@ struct Pass {
     /// The log in hand, where its check goes on, and where the log ended when that began.
     place: Option<(PartitionId, Offset, Offset)>,
     read_bytes: u64,
+}
+
+impl ScrubNote {
+    pub(crate) const NAME: &str = "scrub";
 }
 
 impl Format for ScrubNote {
@@ -48,7 +51,7 @@ pub struct Scrubber {
 impl Scrubber {
     /// Reads where the last one was.
     pub fn open(dir: &LogDir) -> Result<Scrubber, StorageError> {
-        let (slots, note) = Slots::load(&*dir.disk, &dir.root, NAME)?;
+        let (slots, note) = Slots::load(&*dir.disk, &dir.root, ScrubNote::NAME)?;
         Ok(Scrubber { slots, note: note.unwrap_or_default(), saved_ms: None })
     }
 

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::{if_present, read_whole, sync_folder, write_all_at};
 use crate::disk::{Disk, Open};
-use crate::{IoError, Op, StorageError};
+use crate::{IoError, Op, StorageError, Trouble};
 
 const MAGIC: &[u8; 4] = b"LRCH";
 const HEADER_BYTES: usize = 22;
@@ -123,6 +123,21 @@ pub(super) fn load_as<T: Format>(
             Err(StorageError::TooNew { path: path.to_owned(), found, supported: T::VERSION })
         }
         decoded => Ok(decoded.map(|(value, _)| value)),
+    }
+}
+
+/// Checks the version of a file whose contents are not needed. Only its header is read, and one
+/// that is missing, damaged or on a bad sector passes.
+pub fn refuse_newer<T: Format>(disk: &dyn Disk, path: &Path) -> Result<(), StorageError> {
+    let header = match if_present(read_whole(disk, path, Open::Read, HEADER_BYTES as u64)) {
+        Err(error) if error.op == Op::Read && error.trouble() == Trouble::Disk => None,
+        header => header?,
+    };
+    match decode::<T>(&header.unwrap_or_default()) {
+        Err(Flaw::TooNew(found)) => {
+            Err(StorageError::TooNew { path: path.to_owned(), found, supported: T::VERSION })
+        }
+        _ => Ok(()),
     }
 }
 

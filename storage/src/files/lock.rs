@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Format, encode, write_all_at};
+use super::ballast::{self, Ballast};
+use super::{Format, encode, refuse_newer, write_all_at};
 use crate::disk::{Disk, File, Open};
 use crate::{Op, StorageError, Trouble};
 
@@ -33,6 +34,7 @@ impl DirLock {
 
     /// Takes the lock, or says that another process has it.
     pub fn take(disk: &dyn Disk, root: &Path) -> Result<DirLock, StorageError> {
+        Self::check_versions(disk, root)?;
         let path = root.join(Self::NAME);
         let file = disk.open(&path, Open::WriteOrCreate).map_err(Op::Open.on(&path))?;
         let lock = Self::on(file, root)?;
@@ -48,6 +50,12 @@ impl DirLock {
         let path = root.join(Self::NAME);
         let file = super::if_present(disk.open(&path, Open::Read).map_err(Op::Open.on(&path)))?;
         file.map(|file| Self::on(file, root)).transpose()
+    }
+
+    /// Refuses a newer lock or ballast, which the lock's holder replaces without reading.
+    pub(crate) fn check_versions(disk: &dyn Disk, root: &Path) -> Result<(), StorageError> {
+        refuse_newer::<LockNote>(disk, &root.join(Self::NAME))?;
+        refuse_newer::<Ballast>(disk, &root.join(ballast::NAME))
     }
 
     fn on(file: Box<dyn File>, root: &Path) -> Result<DirLock, StorageError> {

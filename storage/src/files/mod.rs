@@ -7,7 +7,9 @@ mod io;
 mod lock;
 mod slots;
 
-pub use envelope::{COUNTER_MAX, Flaw, Format, decode, encode, kind_of, load, put, replace};
+pub use envelope::{
+    COUNTER_MAX, Flaw, Format, decode, encode, kind_of, load, put, refuse_newer, replace,
+};
 pub use identity::Identity;
 pub use io::{
     create_folders, if_present, read_exact_at, read_whole, remove_tree, sync_folder, write_all_at,

@@ -18,12 +18,12 @@ use std::sync::Arc;
 
 use larch_protocol::DirId;
 
-use format::{ENTRY_BYTES_MAX, GROUP_BYTES_MAX, Run, head};
+use format::{ENTRY_BYTES_MAX, GROUP_BYTES_MAX, Group, Run, head};
 pub(crate) use format::{Entry, Note, Piece};
 pub(crate) use read::{Live, decode};
 
 use crate::disk::{Disk, File, Open};
-use crate::files::{Flaw, Slots, create_folders, if_present, write_all_at};
+use crate::files::{Flaw, Slots, create_folders, if_present, refuse_newer, write_all_at};
 use crate::{IoError, Op, StorageError};
 
 /// The journal's folder in a log directory.
@@ -113,6 +113,9 @@ impl Journal {
     ) -> Result<Opened, StorageError> {
         let folder = root.join(FOLDER);
         let (slots, note) = Slots::<Note>::load(&*disk, &folder, Note::NAME)?;
+        // With nothing to replay no group is read, and the files are written over later.
+        let idle = note.as_ref().filter(|it| it.run.is_none()).map_or(0, |it| it.sizes.len());
+        (0..idle).try_for_each(|number| refuse_newer::<Group>(&*disk, &file(&folder, number)))?;
         let live = read::live(&*disk, &folder, note.as_ref(), suspects)?;
         let is_unused = note.is_none() && read::list(&*disk, &folder)?.is_empty();
         let flaw = slots.flaw(&folder, 1).filter(|_| !is_unused);

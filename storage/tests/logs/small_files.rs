@@ -72,8 +72,7 @@ fn harm_to_any_one_file_costs_one_warning_and_no_record() {
 
 #[test]
 fn a_file_of_a_newer_version_is_refused_by_name_and_left_as_it_is() {
-    let paths = small_files(&crashed(Path::new(ROOT)).0).into_iter();
-    for path in paths.filter(|path| !path.ends_with("lock") && !path.ends_with("ballast")) {
+    for path in small_files(&crashed(Path::new(ROOT)).0) {
         let _case = Case(format!("{path:?}"));
         let mut rig = crashed(&path).0;
         rig.edit(&path, |bytes| {
