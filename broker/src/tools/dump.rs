@@ -20,7 +20,7 @@ pub fn dump(path: &Path, json: bool, out: &mut impl Write) -> anyhow::Result<()>
     from.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut bytes).map_err(unreadable)?;
 
     if larch_storage::files::kind_of(&bytes).is_none() {
-        if !path.extension().is_some_and(|it| it == "log" || it == "cut") {
+        if !path.extension().is_some_and(|it| it == "log" || it == "new" || it == "cut") {
             bail!("{name} is not a file of a Larch data directory, or its start is damaged");
         }
         return dump_segment(bytes.chain(from), json, out)

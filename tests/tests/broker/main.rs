@@ -27,6 +27,7 @@ mod directories;
 mod durability;
 mod fetch;
 mod fetch_sessions;
+mod fixture;
 mod greedy;
 mod groups;
 mod http;
