@@ -80,8 +80,9 @@ consumer.session.timeout.ms=10000",
 
     /// Kills the application and starts it again, until that has left counts that were aborted.
     pub fn crash_inside_a_transaction(&mut self, broker: &dyn Broker) {
+        // It follows the topic, since under steady input kcat may never find the end of it.
+        let all = Process::spawn(&mut read_counts(broker, "read_uncommitted"));
         for _ in 0..5 {
-            let all = Process::spawn(&mut read_counts(broker, "read_uncommitted"));
             // The start of the next transaction, which then has most of its time before it.
             let (written, _) = self.progress();
             self.catch_up();
@@ -93,9 +94,7 @@ consumer.session.timeout.ms=10000",
             self.app.end(Signal::SIGKILL);
             self.app = launch(&self.dir);
             self.catch_up();
-            if exact(&read_counts(broker, "read_uncommitted").arg("-e").run().success().stdout)
-                .is_err()
-            {
+            if exact(&all.stdout()).is_err() {
                 return;
             }
         }
