@@ -152,7 +152,7 @@ impl Seat {
                     Err(AppendError::Full)
                 }
                 Job::Append { records, .. } => {
-                    workers.write_with(&dir.dir, &log, records.len(), run)
+                    workers.write_with(&dir.dir, &log, records.len(), false, run)
                 }
                 _ => run(),
             };

@@ -147,7 +147,9 @@ impl Workers {
         bytes: usize,
     ) -> Result<Vec<Appended>, AppendError> {
         let Append { log, batch, epoch } = first;
-        self.write_with(dir, log, bytes, || {
+        // Without its marker a transaction would hold up readers, and the compaction that frees room.
+        let uses_reserve = batch.header().is_control();
+        self.write_with(dir, log, bytes, uses_reserve, || {
             let follows = batch.header().producer.filter(|_| batch.has_predecessor);
             if follows.is_some_and(|producer| !log.knows_producer(producer.id)) {
                 return Err(AppendError::Gap);
@@ -162,19 +164,20 @@ impl Workers {
         })
     }
 
-    /// Runs `write`, which appends at most `bytes` to `log`, if there is room, and has what it
-    /// wrote synced. Blocks, and belongs on the writer's thread.
+    /// Runs `write`, which appends at most `bytes` to `log`, and has what it wrote synced. That
+    /// takes room, unless it or its log uses the reserve. Blocks, and belongs on the writer's thread.
     pub fn write_with<T>(
         self: &Arc<Self>,
         dir: &Arc<LogDir>,
         log: &Arc<Log>,
         bytes: usize,
+        uses_reserve: bool,
         write: impl FnOnce() -> Result<T, AppendError>,
     ) -> Result<T, AppendError> {
         if self.writes.finished.load(Relaxed) {
             return Err(AppendError::Finished);
         }
-        if !self.take_room(dir, bytes as u64) && !log.config().uses_reserve {
+        if !self.take_room(dir, bytes as u64) && !uses_reserve && !log.config().uses_reserve {
             return Err(AppendError::Full);
         }
         let written = write();

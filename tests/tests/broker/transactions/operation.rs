@@ -1,11 +1,13 @@
 //! No transaction hangs: timeouts, restarts, deleted topics, and one that no coordinator knows.
 
 use std::io::Write;
+use std::path::Path;
 
 use larch_protocol::ErrorCode;
+use larch_protocol::compression::Codec;
 use larch_protocol::topic_name::TRANSACTIONS;
-use larch_tests::raw::batch;
 use larch_tests::raw::transactor::*;
+use larch_tests::raw::{Record, batch, batch_of, records_in};
 use larch_tests::{Broker, Larch, wait_until};
 
 use super::in_both_styles;
@@ -63,6 +65,46 @@ fn a_transaction_ends_though_its_topic_was_deleted_and_leaves_a_new_one_alone() 
 }
 
 #[test]
+fn transactions_end_in_the_reserve_of_a_full_directory() {
+    let mut larch = Larch::start();
+    larch.create_topic("t", 1, &[]);
+    let [mut kept, mut dropped] = ["a", "b"].map(|id| Transactor::start(&larch, id, Style::New));
+    dropped.write(&larch, "t", 0, &["dropped"]).unwrap();
+    kept.write(&larch, "t", 0, &["kept"]).unwrap();
+    larch.stop();
+    larch.reconfigure(|it| it.toml("storage.reserve = '1000TiB'"));
+    larch.restart();
+    let refused = larch.connect_to_leader("t", 0).produce("t", 0, batch(["plain"]));
+    assert_eq!(refused, Err(ErrorCode::KAFKA_STORAGE_ERROR));
+
+    kept.finish(&larch, true);
+    dropped.finish(&larch, false);
+    assert_eq!(read_committed(&larch, "t", 0), (vec!["kept".into()], 4));
+}
+
+#[test]
+fn offsets_whose_transaction_no_coordinator_knows_are_dropped() {
+    let mut larch = Larch::start();
+    larch.create_topic("t", 1, &[]);
+    let mut producer = Transactor::start(&larch, "x", Style::New);
+    producer.commit_offset(&larch, "g", "t", 1).unwrap();
+    producer.finish(&larch, true);
+    producer.commit_offset(&larch, "g", "t", 2).unwrap();
+
+    // A tombstone makes the coordinator forget the id.
+    larch.kill();
+    let segments = (0..16).flat_map(|shard| larch.segments(TRANSACTIONS, shard));
+    let mut logs = segments.map(|path| (records_in(&std::fs::read(&path).unwrap()).pop(), path));
+    let ((last, entry), segment) = logs.find_map(|(last, path)| Some((last?, path))).unwrap();
+    append(&segment, last + 1, &batch_of(&[Record { value: None, ..entry }], Codec::None, None));
+    larch.reconfigure(|it| it.toml("transactions.timeout_max = '1s'"));
+    larch.restart();
+
+    wait_until("the offsets to be dropped", || offset_of(&larch, "g", "t", true) == Ok(1));
+    assert_eq!(producer.end(&larch, true), Err(ErrorCode::INVALID_PRODUCER_ID_MAPPING));
+}
+
+#[test]
 fn a_transaction_that_no_coordinator_knows_is_aborted_and_a_known_one_is_left_open() {
     let mut larch = Larch::start();
     larch.create_topic("t", 2, &[]);
@@ -71,15 +113,9 @@ fn a_transaction_that_no_coordinator_knows_is_aborted_and_a_known_one_is_left_op
     known.write(&larch, "t", 1, &["patient"]).unwrap();
     known.commit_offset(&larch, "g", "t", 1).unwrap();
 
-    // Recovery takes a good batch above the mark, as it would after a crash.
     larch.kill();
     let mut stray = known.produce_request("t", 0, &["stray"]).topic_data.remove(0);
-    let mut stray = stray.partition_data.remove(0).records.unwrap().to_vec();
-    let segment = larch.segments("t", 0).remove(0);
-    let leader_epoch = std::fs::read(&segment).unwrap()[12..16].to_vec();
-    stray[..8].copy_from_slice(&1i64.to_be_bytes());
-    stray[12..16].copy_from_slice(&leader_epoch);
-    std::fs::File::options().append(true).open(segment).unwrap().write_all(&stray).unwrap();
+    append(&larch.segments("t", 0)[0], 1, &stray.partition_data.remove(0).records.unwrap());
     larch.reconfigure(|it| it.toml("transactions.timeout_max = '1s'"));
     larch.restart();
 
@@ -110,4 +146,13 @@ fn the_transaction_topic_is_internal_compacted_and_closed_to_clients() {
         connection.call(&replace_configs(TRANSACTIONS, &[]), 2).responses[0].error_code,
     ];
     assert_eq!(codes.map(ErrorCode), [ErrorCode::INVALID_REQUEST; 3]);
+}
+
+/// Adds a batch to a killed broker's segment. Recovery takes it, as it would after a crash.
+fn append(segment: &Path, offset: i64, batch: &[u8]) {
+    let mut batch = batch.to_vec();
+    batch[..8].copy_from_slice(&offset.to_be_bytes());
+    // The leader epoch.
+    batch[12..16].copy_from_slice(&std::fs::read(segment).unwrap()[12..16]);
+    std::fs::File::options().append(true).open(segment).unwrap().write_all(&batch).unwrap();
 }
