@@ -235,9 +235,13 @@ impl Turn<'_> {
     ) -> Result<(), ErrorCode> {
         let (mut count, mut growth) = (0, 0);
         for (place, committed) in &offsets {
-            // A larger number must not stop a group that is there from going on.
+            // A larger number must not stop a group that is there from going on. Nor must its
+            // transactions, so one offset may wait beside each that it has.
+            let waits_beside_another = within.is_some_and(|within| {
+                self.group().pending_at(place).any(|(owner, _)| owner != within.producer)
+            });
             growth += match self.group().offsets.get(place) {
-                Some(_) if within.is_some() => weigh(&self.id, place, &Some(committed)),
+                Some(_) if waits_beside_another => weigh(&self.id, place, &Some(committed)),
                 Some(old) => committed.metadata.len().saturating_sub(old.metadata.len()),
                 None => {
                     count += 1;

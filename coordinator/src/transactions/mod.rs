@@ -19,7 +19,7 @@ pub use requests::{EPOCH_LAST, Ending, Joining};
 pub use store::{Entry, Id, Phase, Producer, Record, Store};
 
 use crate::timers::Timers;
-use crate::{Now, Waiter, require};
+use crate::{Now, Waiter};
 
 /// How long a request waits for an earlier transaction's markers.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -170,14 +170,19 @@ impl Transactions {
         self.write(now, id, Some(fenced.decided(Outcome::Abort)));
     }
 
-    /// Lets idle ids other than `keep` go until the store can take `bytes` more.
+    /// Lets idle ids other than `keep` go until the store can take `bytes` more. If that would not
+    /// be enough, none goes.
     fn make_room(&mut self, now: Now, keep: &str, bytes: usize) -> Result<(), ErrorCode> {
-        let full = ErrorCode::COORDINATOR_LOAD_IN_PROGRESS;
-        require(bytes <= self.settings.state_bytes_max, full)?;
-        while self.store.bytes() + bytes > self.settings.state_bytes_max {
-            let idlest = self.expiries.soonest_first().find(|id| ***id != *keep).cloned();
-            self.write(now, &idlest.ok_or(full)?, None);
+        let mut excess = (self.store.bytes() + bytes).saturating_sub(self.settings.state_bytes_max);
+        let mut going = Vec::new();
+        let mut idle = self.expiries.soonest_first().filter(|id| ***id != *keep);
+        while excess > 0 {
+            let id = idle.next().ok_or(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
+            excess = excess.saturating_sub(store::weight(id));
+            going.push(id.clone());
         }
+        drop(idle);
+        going.iter().for_each(|id| self.write(now, id, None));
         Ok(())
     }
 

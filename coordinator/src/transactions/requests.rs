@@ -91,7 +91,8 @@ impl Transactions {
         check_id(id)?;
         let entry = self.store.get(id).ok_or(UNMAPPED)?;
         entry.check_holder(*producer)?;
-        let new = partitions.iter().filter(|it| !entry.partitions.contains(it)).count();
+        let new = partitions.iter().filter(|it| !entry.partitions.contains(it));
+        let new = BTreeSet::from_iter(new).len();
         if entry.phase == Phase::Ongoing && new == 0 {
             return Ok(entry.serial);
         }

@@ -4,6 +4,7 @@ mod classic;
 mod consumer;
 mod limits;
 mod offsets;
+mod pending;
 mod random;
 mod scene;
 mod transactions;

@@ -194,3 +194,18 @@ fn idle_ids_expire_by_age_or_for_room_and_open_transactions_never_do() {
     assert_eq!(scene.init("g", None), Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
     assert_eq!(kept(&scene), "aef");
 }
+
+#[test]
+fn only_a_request_that_is_granted_makes_ids_expire_early_and_a_partition_counts_once() {
+    let mut scene = Scene::new(Settings { state_bytes_max: 900, ..Settings::default() });
+    let producer = ["a", "b", ID].map(|id| scene.init(id, None).unwrap())[2];
+    let mut join = |indexes: Vec<u32>| {
+        let at = |index| PartitionId { index: PartitionIndex(index), ..PARTITION };
+        let partitions = indexes.into_iter().map(at).collect();
+        let joining = Joining { id: ID.into(), producer, partitions, adds: true };
+        (scene.step(|all, now| all.join(now, &joining)).err(), scene.replayed.entries().count())
+    };
+    assert_eq!(join(Vec::from_iter(0..25)), (Some(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS), 3));
+    assert_eq!(join(vec![0; 25]), (None, 3));
+    assert_eq!(join(Vec::from_iter(0..10)), (None, 2));
+}
