@@ -74,7 +74,8 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     }
     if batches.iter().flatten().any(|(_, batch)| batch.header().is_transactional()) {
         // Boxed, so that every other Produce has a small future.
-        Box::pin(vouch(broker, request.transactional_id.as_deref(), version, &mut batches)).await;
+        let id = request.transactional_id.as_deref();
+        Box::pin(vouch(broker, id, version, deadline, &mut batches)).await;
     }
     let queued = batches.into_iter().map(|it| it.map(|(replica, batch)| replica.append(batch)));
     let queued = Vec::from_iter(queued);

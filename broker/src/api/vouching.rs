@@ -15,6 +15,7 @@ use larch_protocol::wire::txn_offset_commit_response::{
 };
 use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, PartitionId, TxnSerial, message};
+use tokio::time::{Instant, timeout_at};
 
 use super::Client;
 use super::transactions::{as_known, offsets_partition, producer};
@@ -31,7 +32,13 @@ pub(super) type Batch = Result<(Arc<Replica>, Admitted), Refusal>;
 
 /// Has the coordinator vouch for a Produce's transactional batches, or puts a refusal in their
 /// place. The next batch of a transaction that its log has open needs no asking.
-pub(super) async fn vouch(broker: &Broker, id: Option<&str>, version: i16, batches: &mut [Batch]) {
+pub(super) async fn vouch(
+    broker: &Broker,
+    id: Option<&str>,
+    version: i16,
+    deadline: Instant,
+    batches: &mut [Batch],
+) {
     let mut by_sender = BTreeMap::<_, Vec<(usize, PartitionId)>>::new();
     for (at, batch) in batches.iter().enumerate() {
         let Ok((replica, batch)) = batch else { continue };
@@ -48,7 +55,10 @@ pub(super) async fn vouch(broker: &Broker, id: Option<&str>, version: i16, batch
         let verdict = match id {
             None => Err(ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED),
             Some(_) if !is_one_producers => Err(ErrorCode::INVALID_PRODUCER_ID_MAPPING),
-            Some(id) => join(broker, Joining { id: id.into(), producer, partitions, adds }).await,
+            Some(id) => {
+                let asking = join(broker, Joining { id: id.into(), producer, partitions, adds });
+                timeout_at(deadline, asking).await.unwrap_or(Err(ErrorCode::REQUEST_TIMED_OUT))
+            }
         };
         for (at, _) in asked {
             match (verdict, &mut batches[at]) {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use larch_protocol::ErrorCode;
 use larch_protocol::batch::{Marker, batches};
-use larch_tests::raw::keyed;
 use larch_tests::raw::transactor::*;
 use larch_tests::{Broker, Cluster, UNHURRIED, wait_until};
+use nix::sys::signal::Signal;
 
 use crate::support::*;
 
@@ -65,6 +66,23 @@ fn a_commit_that_was_decided_is_finished_by_the_next_coordinator() {
 }
 
 #[test]
+fn a_write_waits_for_a_silent_coordinator_no_longer_than_its_timeout() {
+    let cluster = three().toml(UNHURRIED).start();
+    let producer = Transactor::start(&cluster, "x", Style::New);
+    let (silent, _) = coordinator(&cluster, TRANSACTION_KEY, "x");
+    let leader = cluster.others(silent)[0];
+    cluster.create_on(T, &[leader], &[]);
+    let mut request = producer.produce_request(T, 0, &["a"]);
+    request.timeout_ms = 1;
+    let mut connection = cluster.connect_to_leader(T, 0);
+    cluster[silent].signal(Signal::SIGSTOP);
+    let refusal = connection.call(&request, 12).responses.remove(0).partition_responses.remove(0);
+    assert_eq!(ErrorCode(refusal.error_code), ErrorCode::NOT_ENOUGH_REPLICAS);
+    let cause = refusal.error_message.unwrap();
+    assert!(cause.contains("REQUEST_TIMED_OUT"), "{cause:?}");
+}
+
+#[test]
 fn an_abort_stays_hidden_when_a_replica_that_was_away_during_compaction_leads() {
     let mut cluster = apart(0).toml(UNHURRIED).start();
     let mut producer = Transactor::start(&cluster, "x", Style::New);
@@ -78,23 +96,26 @@ fn an_abort_stays_hidden_when_a_replica_that_was_away_during_compaction_leads() 
     cluster[C].stop();
 
     producer.finish(&cluster, false);
-    cluster.connect_to_leader(T, 0).produce(T, 0, keyed::batch(["later=1"])).unwrap();
+    // A producer's last marker would be kept in any case.
+    producer.write(&cluster, T, 0, &["later=1"]).unwrap();
+    producer.finish(&cluster, true);
     let has_aborted =
         |cluster: &Cluster, id| cluster.stored(id, T).windows(7).any(|it| it == b"aborted");
     wait_until("the others to compact", || !has_aborted(&cluster, A) && !has_aborted(&cluster, B));
+    let has_marker = |cluster: &Cluster, id| {
+        let stored = cluster.stored(id, T);
+        let mut all = batches(&stored).flatten();
+        all.any(|it| it.header.base_offset.0 == 3 && Marker::of(&it).is_some())
+    };
     // Its retention is over, and a pass is looked for every second.
-    assert_lasts(Duration::from_secs(3), "the abort's marker", || {
-        let served = cluster[A].connect().read_batches(T, 0);
-        batches(&served)
-            .flatten()
-            .any(|it| it.header.base_offset.0 == 3 && Marker::of(&it).is_some())
-    });
+    assert_lasts(Duration::from_secs(3), "the abort's marker", || has_marker(&cluster, A));
     assert!(has_aborted(&cluster, C));
 
     cluster[C].restart();
     cluster.elect(T, C);
-    let expected = (vec!["k=committed".into(), "1".into()], 5);
+    let expected = (vec!["k=committed".into(), "later=1".into()], 6);
     assert_eq!(read_committed(&cluster, T, 0), expected);
     wait_until("it to compact too", || !has_aborted(&cluster, C));
+    wait_until("the marker to go", || !has_marker(&cluster, A));
     assert_eq!(read_committed(&cluster, T, 0), expected);
 }
