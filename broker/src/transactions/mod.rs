@@ -6,32 +6,30 @@
 
 mod exchange;
 mod markers;
+mod producer_ids;
 mod strays;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use larch_controller::AllocateProducerIds;
 use larch_coordinator::transactions::{Joining, Record, Store, Transactions};
 use larch_coordinator::{BadRecord, Now};
-use larch_protocol::{ErrorCode, NodeId, PartitionIndex, ProducerId, TxnSerial, topic_name};
+use larch_protocol::{ErrorCode, NodeId, PartitionIndex, TxnSerial, topic_name};
 
 pub use exchange::answer_peer;
 pub use markers::abort_open;
+pub use producer_ids::new_producer_id;
 pub use strays::{oldest_open_seconds, sweep};
 
 use crate::broker::Broker;
 use crate::shards::{self, Desk, Machine, Shards, shard_of};
 use exchange::{Lines, Question};
 
-const PRODUCER_ID_BLOCK: u32 = 1000;
-
 #[derive(Default)]
 pub struct Coordinator {
     shards: Shards<Transactions>,
     lines: Lines,
-    /// What is left of the last block that the controller gave.
-    producer_ids: tokio::sync::Mutex<std::ops::Range<ProducerId>>,
+    producer_ids: producer_ids::Block,
 }
 
 impl Machine for Transactions {
@@ -69,18 +67,6 @@ impl Machine for Transactions {
             });
         }
     }
-}
-
-/// An id that no producer of this cluster has had.
-pub async fn new_producer_id(broker: &Broker) -> Result<ProducerId, ErrorCode> {
-    let mut ids = broker.transactions.producer_ids.lock().await;
-    if ids.is_empty() {
-        let block = AllocateProducerIds { sender: broker.sender, count: PRODUCER_ID_BLOCK };
-        *ids = broker.propose(block).await.or(Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS))?;
-    }
-    let id = ids.start;
-    ids.start.0 += 1;
-    Ok(id)
 }
 
 /// Runs a request on its id's shard here. If the id's last transaction is still being ended, the
