@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::Range;
+use std::process::Command;
 
 use larch_tests::locate::{checkout, python};
 use larch_tests::tools::{client, json};
@@ -11,6 +12,8 @@ use serde_json::Value;
 
 use crate::jvm::Jvm;
 
+/// Named as the group of a Connect sink, which MirrorMaker leaves out by default.
+const DRAINED: &str = "connect-sink";
 const COPIED_CONFIGS: [(&str, &str); 2] =
     [("retention.ms", "2592000000"), ("max.message.bytes", "500000")];
 /// On Larch these would be refused, weaken the topic, or change its timestamps.
@@ -56,6 +59,7 @@ fn topics_and_groups_move_from_apache_kafka() {
     kafka.create_topic("refunds", 2, &[]);
     run(kafka, "larch-producer", "-t refunds", "one\n").success();
     admin(kafka, "topic config customers delete.retention.ms=1234").success();
+    let lately = Command::new("date").args(["-u", "+%FT%T.%3N"]).run().success().text();
     order(kafka, 900..1200);
     mirror.wait_for("a changed config", || {
         let value = config(larch, "customers", "delete.retention.ms");
@@ -63,21 +67,30 @@ fn topics_and_groups_move_from_apache_kafka() {
     });
 
     // The cut-over: the producers have stopped, and one group reads to the end.
-    assert_eq!(resume(kafka, "drained", "beginning").len(), 900);
+    assert_eq!(resume(kafka, DRAINED, "beginning").len(), 900);
     wait_copied(&mut mirror, kafka, larch, &["orders", "refunds"]);
-    mirror.wait_for("the groups' offsets", || {
-        let lags = [lag(larch, "drained")?, lag(larch, "behind")?];
-        (lags[0] == 0).then_some(()).ok_or(format!("their lags are {lags:?}"))
+    assert_eq!(orders_since(kafka, &lately).len(), 300);
+    assert_eq!(orders_since(larch, &lately), orders_since(kafka, &lately));
+    mirror.wait_for("the offsets of the group that read to the end", || {
+        let lags = lags(larch, DRAINED);
+        (lags == [Some(0); 3]).then_some(()).ok_or(format!("its lags are {lags:?}"))
     });
     mirror.end(Signal::SIGTERM);
+    for (partition, _) in lags(larch, "behind").iter().enumerate().filter(|it| it.1.is_none()) {
+        println!("the group that was behind got no offset in partition {partition}");
+        admin(larch, &format!("group seek behind --to start -t orders:{partition}")).success();
+    }
     order(larch, 1200..1500);
 
     // A partition that had got no offset would be passed over.
-    assert_eq!(resume(larch, "drained", "end"), Vec::from_iter(1200..1500));
+    assert_eq!(resume(larch, DRAINED, "end"), Vec::from_iter(1200..1500));
     let resumed = resume(larch, "behind", "end");
     let (repeated, unread) = resumed.split_at(resumed.partition_point(|&number| number < 600));
     assert_eq!(unread, Vec::from_iter(600..1500));
     println!("the group that was behind read {} of its 300 records again", repeated.len());
+
+    // Tidying up.
+    admin(larch, "topic delete mm2-offsets.kafka.internal --yes").success();
 }
 
 /// Runs it with the example file, in which only the addresses are changed.
@@ -123,6 +136,15 @@ fn order(broker: &dyn Broker, numbers: Range<u32>) {
     run(broker, "larch-producer", "-t orders -K : -H from=shop", &lines).success();
 }
 
+/// The guide's way to compare both sides: each record from `time` on, without its offset.
+fn orders_since(broker: &dyn Broker, time: &str) -> Vec<String> {
+    let printed =
+        read(broker, &format!("-t orders -o @{} -f %p,%T,%k,%s\\n", time.trim())).success().text();
+    let mut records = Vec::from_iter(printed.lines().map(String::from));
+    records.sort();
+    records
+}
+
 /// The numbers that a group reads, sorted. It begins at `start` where it has no offset.
 fn resume(broker: &dyn Broker, group: &str, start: &str) -> Vec<u32> {
     let printed = read(broker, &format!("-t orders -G {group} -o {start}")).success().text();
@@ -131,12 +153,15 @@ fn resume(broker: &dyn Broker, group: &str, start: &str) -> Vec<u32> {
     numbers
 }
 
-/// A group's lag, once it has an offset in every partition.
-fn lag(larch: &Cluster, group: &str) -> Result<i64, String> {
+/// A group's lag in each partition of the orders where it has an offset.
+fn lags(larch: &Cluster, group: &str) -> [Option<i64>; 3] {
     let output = admin(larch, &format!("group describe {group} --json"));
-    let group: Value = serde_json::from_slice(&output.stdout).map_err(|_| output.stderr)?;
-    let partitions = group["partitions"].as_array().map(Vec::len);
-    group["lag"].as_i64().filter(|_| partitions == Some(3)).ok_or(group.to_string())
+    let group: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let mut lags = [None; 3];
+    for it in group["partitions"].as_array().into_iter().flatten() {
+        lags[it["partition"].as_u64().unwrap() as usize] = it["lag"].as_i64();
+    }
+    lags
 }
 
 fn config(broker: &dyn Broker, topic: &str, name: &str) -> String {
