@@ -13,7 +13,7 @@ use larch_protocol::{ErrorCode, frame, message};
 use tokio::time::{Instant, timeout_at};
 
 use super::admission::admit;
-use super::vouching::vouch;
+use super::vouching::{Batch, vouch};
 use super::{Answer, Client, Reply, decode, encode, malformed};
 use crate::net::Frame;
 use crate::replica::{Refusal, Written};
@@ -58,27 +58,34 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     let image = broker.image();
     let timeout = Duration::from_millis(request.timeout_ms.max(0) as u64).max(TIMEOUT_MIN);
     let deadline = Instant::now() + timeout;
-    let (mut responses, mut batches) = (Vec::with_capacity(request.topic_data.len()), Vec::new());
+    let queue = |batch: Batch| batch.map(|(replica, batch)| replica.append(batch));
+    let (mut responses, mut queued) = (Vec::with_capacity(request.topic_data.len()), Vec::new());
+    // The first transactional batch waits for its coordinator's word, and so do all after it.
+    let mut held = Vec::new();
     for topic in request.topic_data {
         let mut partition_responses = Vec::with_capacity(topic.partition_data.len());
         for data in topic.partition_data {
             partition_responses.push(message!(PartitionProduceResponse { index: data.index }));
-            batches.push(match acks {
+            let batch = match acks {
                 -1..=1 => admit(client, &image, &topic.name, data, version, acks == ACKS_ALL).await,
                 _ => Err(ErrorCode::INVALID_REQUIRED_ACKS.into()),
-            });
+            };
+            let is_transactional = batch.as_ref().is_ok_and(|it| it.1.header().is_transactional());
+            match is_transactional || !held.is_empty() {
+                true => held.push(batch),
+                false => queued.push(queue(batch)),
+            }
         }
         // A copy, since the decoded name would keep the whole frame in memory until the reply.
         let name = StrBytes::from(topic.name.as_str());
         responses.push(message!(TopicProduceResponse { name, partition_responses }));
     }
-    if batches.iter().flatten().any(|(_, batch)| batch.header().is_transactional()) {
+    if !held.is_empty() {
         // Boxed, so that every other Produce has a small future.
         let id = request.transactional_id.as_deref();
-        Box::pin(vouch(broker, id, version, deadline, &mut batches)).await;
+        Box::pin(vouch(broker, id, version, deadline, &mut held)).await;
+        queued.extend(held.into_iter().map(queue));
     }
-    let queued = batches.into_iter().map(|it| it.map(|(replica, batch)| replica.append(batch)));
-    let queued = Vec::from_iter(queued);
 
     Ok(Box::pin(async move {
         // Older versions cannot name records.
