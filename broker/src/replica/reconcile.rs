@@ -42,6 +42,8 @@ struct Opened {
     replica: Option<Arc<Replica>>,
     /// Whether it was still being filled by a rebuild when it was last served.
     is_partial: bool,
+    /// Whether the root was synced for it. Only then may the metadata be asked to record it.
+    is_named: bool,
 }
 
 /// A partition with a replica on this broker.
@@ -271,7 +273,7 @@ impl<'a> Reconciler<'a> {
     fn serve(&mut self, wanted: &[Wanted<'_>]) {
         let (broker, run) = (self.broker, self.run);
         for &Wanted { id, partition, settings, .. } in wanted {
-            let Some(Opened { log, replica, is_partial }) = self.open.get_mut(&id) else {
+            let Some(Opened { log, replica, is_partial, .. }) = self.open.get_mut(&id) else {
                 continue;
             };
             let Some(own) = partition.replica(broker.node()) else { continue };
@@ -337,11 +339,16 @@ impl<'a> Reconciler<'a> {
         if replicas.is_empty() {
             return;
         }
-        if self.step(LogDir::sync_names).await.is_none() {
+        let unnamed = replicas.iter().map(|&(id, _)| id).filter(|id| !self.open[id].is_named);
+        let unnamed = Vec::from_iter(unnamed);
+        if !unnamed.is_empty() && self.step(LogDir::sync_names).await.is_none() {
             // A failed sync is not tried again: the next pass clears them away and makes them anew.
-            replicas.iter().for_each(|(id, _)| drop(self.open.remove(id)));
+            unnamed.iter().filter_map(|id| self.open.remove(id)).for_each(|it| it.log.close());
             self.finished = false;
             return;
+        }
+        for id in unnamed {
+            self.open.entry(id).and_modify(|it| it.is_named = true);
         }
         let record = RecordReplicaDirs { sender: broker.sender, replicas };
         self.finished &= broker.propose(record).await.is_ok();
@@ -354,8 +361,8 @@ impl<'a> Reconciler<'a> {
         let (wanted, steps): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
         for (it, log) in wanted.into_iter().zip(join_all(steps).await) {
             self.finished &= log.is_some();
-            self.open
-                .extend(log.map(|log| (it.id, Opened { log, replica: None, is_partial: false })));
+            let opened = |log| Opened { log, replica: None, is_partial: false, is_named: false };
+            self.open.extend(log.map(|log| (it.id, opened(log))));
         }
     }
 
