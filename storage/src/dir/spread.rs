@@ -1,5 +1,7 @@
 //! Does the same for many replicas side by side, where each waits for the disk more than it works.
 
+use crate::workers::pool;
+
 /// Each thread gets at least this many replicas.
 const REPLICAS_PER_THREAD: usize = 16;
 const THREADS_MAX: usize = 16;
@@ -14,7 +16,12 @@ pub(super) fn spread<T: Sync, U: Send, E: Send>(
     let own = shares.next().unwrap_or_default();
     std::thread::scope(|scope| {
         let spawn = |share| {
-            (share, std::thread::Builder::new().spawn_scoped(scope, move || work_on(share)))
+            let work = move || {
+                // Left to the one thread that closes files, they would pile up without a bound.
+                pool::allow_waiting();
+                work_on(share)
+            };
+            (share, std::thread::Builder::new().spawn_scoped(scope, work))
         };
         let others = Vec::from_iter(shares.map(spawn));
         let mut made = work_on(own)?;
@@ -40,5 +47,11 @@ mod tests {
         }
         let all = Vec::from_iter(0..1000);
         assert_eq!(spread(&all, |&it| if it < 700 { Ok(it) } else { Err(it) }), Err(700));
+    }
+
+    #[test]
+    fn every_thread_closes_its_own_files() {
+        pool::allow_waiting();
+        assert_eq!(spread(&[(); 100], |()| Ok::<_, ()>(pool::may_wait())), Ok(vec![true; 100]));
     }
 }

@@ -3,7 +3,7 @@
 //! Invariant: whatever may wait for this directory's disk runs here, on a bounded number of
 //! threads, so a hung disk stalls only its own partitions. Every failure is told to the witness.
 
-mod pool;
+pub(crate) mod pool;
 mod syncs;
 mod upkeep;
 mod watched;

@@ -12,7 +12,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(30);
 type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
-    static IN_POOL: Cell<bool> = const { Cell::new(false) };
+    static MAY_WAIT: Cell<bool> = const { Cell::new(false) };
     /// `Some` within [`corked`]: the pools to wake at its end.
     static CORKED: RefCell<Option<Vec<Pool>>> = const { RefCell::new(None) };
 }
@@ -31,8 +31,13 @@ pub fn corked<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Whether this thread is one that may wait for a disk.
-pub(super) fn may_wait() -> bool {
-    IN_POOL.get()
+pub(crate) fn may_wait() -> bool {
+    MAY_WAIT.get()
+}
+
+/// Makes this thread one that may wait for a disk, so that it closes its files itself.
+pub(crate) fn allow_waiting() {
+    MAY_WAIT.set(true);
 }
 
 #[derive(Clone)]
@@ -141,7 +146,7 @@ impl Pool {
 
 impl Shared {
     fn work(&self) {
-        IN_POOL.set(true);
+        allow_waiting();
         let mut state = self.state.lock();
         loop {
             if let Some(job) = state.queue.pop_front() {

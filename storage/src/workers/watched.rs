@@ -4,7 +4,7 @@
 //! thread that may not wait.
 //!
 //! A sync waits behind all that the device has been asked to read. So while syncs are frequent,
-//! reads are short, the kernel does not read ahead, and those for clients rest half of the time.
+//! reads are short, the kernel does not read ahead, and the readers' threads rest half of the time.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
