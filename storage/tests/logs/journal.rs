@@ -390,7 +390,8 @@ fn replay_brings_back_nothing_that_was_truncated_or_trimmed() {
     let journaled = [PLAIN, Journal].repeat(4);
     let mut rig = roomy(&[journaled, vec![Truncate(4), Trim(2)]].concat());
     rig.disk.power_cut();
-    rig.recover();
+    // Recovery would cut what came back as a torn tail, and warn.
+    assert_eq!(warnings::during(|| rig.recover()), [""; 0]);
     assert_eq!((rig.log.positions().end.0, rig.bases()), (4, vec![0, 4]));
     assert_eq!(rig.disk.contents(segment(0)).unwrap().len(), 2 * SMALL_BYTES);
 
@@ -530,5 +531,27 @@ fn a_busy_directorys_checkpoint_frees_nothing_of_a_quiet_one_on_the_same_disk() 
         let log =
             open_quiet(&busy).open_log(replica(2).id, log.config(), &busy.suspects, 0).unwrap();
         assert_eq!(read(&log, 0).unwrap(), stored);
+    }
+}
+
+#[test]
+fn a_busy_logs_checkpoint_loses_nothing_of_quiet_ones_in_the_same_journal() {
+    for seed in 0..8 {
+        let mut rig = rig(seed, &[]);
+        let quiet = [2, 3].map(|topic| begun(&rig.dir, topic));
+        let write = |rig: &Rig, log: &Arc<Log>| {
+            put(log, b"the only one");
+            journal_all(&rig.dir, std::slice::from_ref(log));
+            read(log, 0).unwrap()
+        };
+        let before = write(&rig, &quiet[0]);
+        rig.run(&[PLAIN, Journal].repeat(3));
+        let checkpoint = rig.dir.begin_checkpoint();
+        let during = write(&rig, &quiet[1]);
+        rig.dir.finish_checkpoint(checkpoint).unwrap();
+        rig.run(&[PLAIN, Journal].repeat(3));
+        rig.disk.power_cut();
+        rig.recover();
+        assert_eq!([2, 3].map(|topic| read(&reopened(&rig, topic), 0).unwrap()), [before, during]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use larch_protocol::ErrorCode;
@@ -9,6 +10,7 @@ use larch_protocol::wire::DeleteTopicsRequest;
 use larch_tests::raw::{Connection, batch, records_in};
 use larch_tests::{Broker, Run, program, wait_until};
 use nix::errno::Errno;
+use serde_json::Value;
 
 use crate::faultfs::{Fault, FaultFs, Op};
 use crate::observe::Observe;
@@ -251,6 +253,17 @@ fn bytes_that_a_failed_sync_left_in_the_cache_never_count_as_durable() {
     assert_serves(&rig.larch, SICK, 0..RECORDS + BATCH);
 }
 
+/// The number below which the journal's groups have been freed.
+fn journal_floor(dir: &Path) -> u64 {
+    let floor = |slot| {
+        let mut dump = Command::new(program("larch-broker"));
+        let dumped =
+            dump.args(["dump", "--json"]).arg(dir.join(format!("journal/mark.{slot}"))).run();
+        serde_json::from_slice::<Value>(&dumped.stdout).ok()?["contents"]["value"]["floor"].as_u64()
+    };
+    floor(0).max(floor(1)).expect("one slot is whole")
+}
+
 #[test]
 fn small_appends_to_a_busy_and_a_quiet_directory_outlive_a_power_cut_just_after_a_checkpoint() {
     let disk = FaultFs::mount();
@@ -269,13 +282,16 @@ fn small_appends_to_a_busy_and_a_quiet_directory_outlive_a_power_cut_just_after_
         assert_eq!(connection.produce(topics[at], 0, batch_for(offsets)), Ok(ends[at]));
         ends[at] += records;
     };
-    // The first group makes the journal, and its mark. A checkpoint is the next to write that.
+    // Saving a log's first epoch syncs it in place, so the records that count come after that.
     (0..2).for_each(|at| write(at, 1));
-    disk.reset_counts();
-    let checkpoints = |dir| disk.count(&[Op::Sync], &format!("{dir}/*.log")).calls;
+    for (dir, topic) in dirs.iter().zip(topics) {
+        wait_until("its epoch", || dir.join(format!("{topic}-0/epochs")).exists());
+    }
+    write(1, 1);
+    let freed = journal_floor(&dirs[0]);
     wait_until("a checkpoint", || {
-        write(0, 100);
-        checkpoints("busy") > 0 && disk.count(&[Op::Sync], "busy/journal/mark.*").calls > 0
+        (0..50).for_each(|_| write(0, 100));
+        journal_floor(&dirs[0]) > freed
     });
     (0..2).for_each(|at| write(at, 1));
     larch.kill();
