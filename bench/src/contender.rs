@@ -15,8 +15,9 @@ use serde::Serialize;
 
 pub const CLUSTER_NODES: i32 = 3;
 
-/// What `kafka-server-start.sh` and `kafka-run-class.sh` pass by default, less JMX and logging.
-const JVM_OPTIONS: [&str; 9] = [
+/// What `kafka-server-start.sh` and `kafka-run-class.sh` pass by default, less JMX and logging, and
+/// what Kafka's manual adds. Its heap of 6 GiB would only flatter Larch's memory.
+const JVM_OPTIONS: [&str; 13] = [
     "-Xms1G",
     "-Xmx1G",
     "-server",
@@ -26,9 +27,15 @@ const JVM_OPTIONS: [&str; 9] = [
     "-XX:+ExplicitGCInvokesConcurrent",
     "-XX:MaxInlineLevel=15",
     "-Djava.awt.headless=true",
+    "-XX:G1HeapRegionSize=16M",
+    "-XX:MetaspaceSize=96m",
+    "-XX:MinMetaspaceFreeRatio=50",
+    "-XX:MaxMetaspaceFreeRatio=80",
 ];
 
-const KAFKA_PROPERTIES: [(&str, &str); 5] = [
+const KAFKA_PROPERTIES: [(&str, &str); 6] = [
+    // Each fetcher syncs its partitions one after another.
+    ("num.replica.fetchers", "4"),
     // The default pins these at 100 KiB or less. This lets the kernel grow them, as it does for Larch.
     ("socket.send.buffer.bytes", "-1"),
     ("socket.receive.buffer.bytes", "-1"),

@@ -35,6 +35,7 @@ const LATENCY_ROUNDS_FACTOR: u32 = 3;
 
 const CREATE: &str = "Create";
 const WRITE: &str = "Write to all";
+const FILL: &str = "Write";
 const IDLE: &str = "Idle";
 const MEMORY: &str = "Peak memory";
 const RESTART: &str = "Restart after `kill -9`";
@@ -64,8 +65,10 @@ pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
             eprintln!("{case}: round {round} of {}", plan.slow_rounds);
             let mut larch = Contender::larch_within(DESCRIPTORS);
             let mut old = Topic::spread(&larch, "old", PARTITIONS, Durability::Fsync)?;
+            let (notes, began) = (&mut Notes { samples, case: &case }, Instant::now());
             old.produce(&larch, &Load::filling(&batch, mib * MIB))?;
-            let notes = &mut Notes { samples, case: &case };
+            notes.time(FILL, began.elapsed());
+            notes.memory(MEMORY, &larch)?;
             restart(&mut larch, &old, notes).context(case.clone())?;
             if round == 1 && mib == plan.restart_mib {
                 beside_a_consumer(plan, &larch, &old, &batch, samples)
@@ -93,6 +96,8 @@ pub fn rows(plan: &Plan, samples: &Samples) -> Vec<Row> {
         row(IDLE, "% of a core", partitions, None).map(|row| row.limited_to(IDLE_PERCENT_MAX)),
         row(RESTART, "ms", partitions, linear),
         row(RESTART_MEMORY, "MiB", partitions, linear),
+        row(FILL, "ms", sizes, linear),
+        row(MEMORY, "MiB", sizes, linear),
         row(RESTART, "ms", sizes, linear),
         row(RESTART_MEMORY, "MiB", sizes, linear),
         row(P99, "p99 ms", consumer, Some(AtMost(2.0))),
@@ -164,7 +169,9 @@ fn many_partitions(
     process::settle(&larch.pids(), IDLE_PERCENT_MAX / 100.0, PATIENCE / 2)?;
     notes.value(IDLE, 100.0 * process::cores_used(&larch.pids(), 2 * plan.turn_time())?);
     notes.memory(MEMORY, larch)?;
-    restart(larch, &topic, notes)
+    restart(larch, &topic, notes)?;
+    topic.touch(larch)?;
+    topic.check(larch)
 }
 
 /// Times a restart until every partition is served, with all that it had acknowledged.
@@ -186,7 +193,7 @@ fn beside_a_consumer(
     let mut new = Topic::spread(larch, "new", PARTITIONS, Durability::Fsync)?;
     let time = plan.turn_time();
     let paced = Load { rate: Some(rate(plan)), ..Load::lasting(&Work::Paced.batch(), time) };
-    // At full speed the journal makes all of its files, each of which holds producers up once.
+    // At full speed the journal makes the files that it needs, each of which holds producers up once.
     new.produce(larch, &Load { rate: None, ..paced.clone() })?;
     let cases = consumer_cases(plan);
     for round in 1..=LATENCY_ROUNDS_FACTOR * plan.rounds {

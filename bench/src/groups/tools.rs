@@ -14,7 +14,7 @@ use super::single::{SPECS, Spec, WARM_UP};
 use crate::MIB;
 use crate::arena::{settle, warm_up};
 use crate::contender::Contender;
-use crate::load::{FULL_BATCH_RECORDS, PARTITIONS, RECORD_BYTES};
+use crate::load::{FULL_BATCH_RECORDS, RECORD_BYTES};
 use crate::plan::{Plan, order};
 use crate::process::{cpu_time, total};
 use crate::report::Row;
@@ -24,7 +24,15 @@ use crate::server::{Brokers, Server};
 use crate::table::name;
 use crate::work::Work;
 
-const WORKS: [Work; 4] = [Work::Batches, Work::FetchPlaintext, Work::FetchTls, Work::SyncedBatches];
+const WORKS: [Work; 5] = [
+    Work::Batches,
+    Work::FetchPlaintext,
+    Work::FetchTls,
+    Work::SyncedBatches,
+    Work::SyncedRequests,
+];
+/// With a batch for each record, a turn writes this many times fewer.
+const SMALL_BATCHES_DIVISOR: u64 = 16;
 const FIGURES: [Figure; 2] = [Figure::MIB_PER_CPU, Figure::MIB];
 
 pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
@@ -47,6 +55,7 @@ pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
             let side = brokers.side();
             eprintln!("tools on {}: round {round} of {}", side.name(), plan.slow_rounds);
             for work in WORKS {
+                let records = records / if work.is_bulk() { 1 } else { SMALL_BATCHES_DIVISOR };
                 let values = turn(brokers, work, records, payload.path(), &pids)
                     .with_context(|| format!("{}: {}", side.name(), name(&work)))?;
                 for (figure, value) in FIGURES.into_iter().zip(values) {
@@ -81,7 +90,7 @@ fn turn(
     idle: &[u32],
 ) -> Result<[f64; 2]> {
     if !work.is_fetch() {
-        brokers.renew(PARTITIONS, work.durability())?;
+        brokers.renew(work.partitions(), work.durability())?;
     }
     let transport = if work == Work::FetchTls { Transport::Tls } else { Transport::Plain };
     let broker = brokers.contender.node(1);
@@ -93,7 +102,8 @@ fn turn(
         tool.args(["--group", &format!("{}-{work:?}", brokers.topic().0)]);
         tool
     } else {
-        let batch_bytes = (FULL_BATCH_RECORDS + 1) * RECORD_BYTES;
+        let batch_records = if work.is_bulk() { FULL_BATCH_RECORDS } else { 1 };
+        let batch_bytes = (batch_records + 1) * RECORD_BYTES;
         properties += &format!("acks=all\nbatch.size={batch_bytes}\nlinger.ms=100\n");
         let mut tool = perf_tool("ProducerPerformance");
         tool.args(["--throughput", "-1", "--payload-file"]).arg(payload);
