@@ -43,6 +43,9 @@ const KINDS: &[Kind] = kinds! {
     ListOffsetsRequest ListPartitionReassignmentsRequest MetadataRequest OffsetCommitRequest
     OffsetDeleteRequest OffsetFetchRequest OffsetForLeaderEpochRequest ProduceRequest
     SaslAuthenticateRequest SaslHandshakeRequest SyncGroupRequest
+    AddOffsetsToTxnRequest AddPartitionsToTxnRequest DescribeProducersRequest
+    DescribeTransactionsRequest EndTxnRequest ListTransactionsRequest TxnOffsetCommitRequest
+    WriteTxnMarkersRequest
 };
 
 fn kind(api: Api) -> &'static Kind {

@@ -79,7 +79,7 @@ impl Play {
             }
         }
         let brokers = topic.brokers.iter().rev().copied().collect();
-        let coordinated = transacts.then(|| Topic { brokers, ..topic });
+        let coordinated = transacts.then_some(Topic { brokers, ..topic });
         let (voters, topics) = (vec![3], [topic].into_iter().chain(coordinated).collect());
         let (seed, brokers, traced) = (0, 4, true);
         let setup =

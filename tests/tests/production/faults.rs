@@ -5,7 +5,8 @@ use std::path::Path;
 
 use larch_tests::locate::checkout;
 
-/// The names of the functions that follow a test's attribute, in the sources under `folder`.
+/// The names of the functions that follow a test's attribute, or that `on_both!` makes tests of, in
+/// the sources under `folder`.
 fn tests_under(folder: &Path, names: &mut Vec<String>) {
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
@@ -14,6 +15,9 @@ fn tests_under(folder: &Path, names: &mut Vec<String>) {
             let source = fs::read_to_string(path).unwrap().replace("#[tokio::test", "#[test");
             let name = |rest: &str| Some(rest.split_once("fn ")?.1.split_once('(')?.0.to_owned());
             names.extend(source.split("#[test").skip(1).filter_map(name));
+            let lists = source.split("on_both!(").skip(1).filter_map(|rest| rest.split_once(')'));
+            let listed = lists.flat_map(|it| it.0.split(',')).map(str::trim);
+            names.extend(listed.filter(|name| !name.is_empty()).map(String::from));
         }
     }
 }
