@@ -72,7 +72,13 @@ impl Arena<'_> {
                 let pids = Vec::from_iter(self.servers.iter().flat_map(|server| server.pids()));
                 for &work in works {
                     let load = Load { rate, ..work.load(&batch, plan) };
-                    let quiet = || settle(&pids, nodes);
+                    let quiet = || {
+                        settle(&pids, nodes)?;
+                        if matches!(work, Work::Batches | Work::SyncedBatches | Work::FetchDisk) {
+                            cache::ready_memory(plan.turn_bytes() * nodes as u64)?;
+                        }
+                        Ok(())
+                    };
                     samples.turns.push(turn(&mut *self.servers[at], work, &load, round, quiet)?);
                 }
             }

@@ -33,6 +33,9 @@ const HEAD_START: Duration = Duration::from_millis(100);
 /// One stall of the disk decides a turn's p99, so that row takes this many times the rounds.
 const LATENCY_ROUNDS_FACTOR: u32 = 3;
 
+/// Data is written in steps of this size, each into memory that is ready.
+const FILL_STEP_MIB: u64 = 512;
+
 const CREATE: &str = "Create";
 const WRITE: &str = "Write to all";
 const FILL: &str = "Write";
@@ -65,9 +68,8 @@ pub fn run(plan: &Plan, samples: &mut Samples) -> Result<()> {
             eprintln!("{case}: round {round} of {}", plan.slow_rounds);
             let mut larch = Contender::larch_within(DESCRIPTORS);
             let mut old = Topic::spread(&larch, "old", PARTITIONS, Durability::Fsync)?;
-            let (notes, began) = (&mut Notes { samples, case: &case }, Instant::now());
-            old.produce(&larch, &Load::filling(&batch, mib * MIB))?;
-            notes.time(FILL, began.elapsed());
+            let notes = &mut Notes { samples, case: &case };
+            notes.time(FILL, fill(&larch, &mut old, &batch, mib)?);
             notes.memory(MEMORY, &larch)?;
             restart(&mut larch, &old, notes).context(case.clone())?;
             if round == 1 && mib == plan.restart_mib {
@@ -172,6 +174,19 @@ fn many_partitions(
     restart(larch, &topic, notes)?;
     topic.touch(larch)?;
     topic.check(larch)
+}
+
+/// Writes this much to a topic, and gives the time without the pauses between its steps.
+fn fill(larch: &Contender, topic: &mut Topic, batch: &Batch, mib: u64) -> Result<Duration> {
+    let mut took = Duration::ZERO;
+    for written in (0..mib).step_by(FILL_STEP_MIB as usize) {
+        let bytes = FILL_STEP_MIB.min(mib - written) * MIB;
+        cache::ready_memory(bytes)?;
+        let began = Instant::now();
+        topic.produce(larch, &Load::filling(batch, bytes))?;
+        took += began.elapsed();
+    }
+    Ok(took)
 }
 
 /// Times a restart until every partition is served, with all that it had acknowledged.
