@@ -1,7 +1,9 @@
 """An application that writes in transactions. It commits each one's number as its group's offset."""
 
 import sys
+from concurrent.futures import Future
 from contextlib import suppress
+from threading import Thread
 
 from clients import NUMBERS, PLAIN, emit, produce, topics
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -10,6 +12,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 # that outlives its client's patience could pass for one of the next (KIP-890).
 TIMEOUT_MS = 6000
 REST_SECONDS_MAX = 1.5
+# By then the transaction has timed out.
+OFFSET_SECONDS_MAX = 2 * TIMEOUT_MS / 1000
 
 
 def persist(call, *arguments):
@@ -22,11 +26,26 @@ def persist(call, *arguments):
                 raise
 
 
+def in_background(call, *arguments):
+    """Persists in a call on a thread that can be left behind."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(persist(call, *arguments))
+        except KafkaException as exception:
+            outcome.set_exception(exception)
+
+    Thread(target=run, daemon=True).start()
+    return outcome
+
+
 class Transactor:
     def __init__(self, index, dice):
         self.index, self.dice, self.name = index, dice, f"writer{index}"
         self.consumer = Consumer({**PLAIN, "group.id": self.name, "enable.auto.commit": False})
         self.producer = self.new_instance()
+        self.owes_offset = False
 
     def new_instance(self):
         settings = {"transactional.id": self.name, "transaction.timeout.ms": TIMEOUT_MS}
@@ -44,7 +63,12 @@ class Transactor:
                 if exception.args[0].code() != KafkaError._FENCED:
                     emit("failed", self.name, exception.args[0])
                 self.producer = self.new_instance()
-            emit("fetched", self.index, self.committed_offset())
+            except TimeoutError:
+                print(self.name, "is replaced, since its offset got no answer", file=sys.stderr)
+                self.producer, self.owes_offset = self.new_instance(), True
+            # No round counts until an offset gets through, so a broker that hangs fails the run.
+            if not self.owes_offset:
+                emit("fetched", self.index, self.committed_offset())
         self.producer = self.new_instance()
         self.consumer.close()
 
@@ -66,12 +90,18 @@ class Transactor:
     def write(self, transaction):
         for _ in range(self.dice.randrange(2, 12)):
             produce(self.producer, self.dice.randrange(len(topics)), self.dice, None, transaction)
-        if self.dice.randrange(4):
-            emit("offset", transaction)
-            offsets = [TopicPartition(topics[0], 0, transaction)]
-            group = self.consumer.consumer_group_metadata()
-            persist(self.producer.send_offsets_to_transaction, offsets, group)
+        if self.dice.randrange(4) or self.owes_offset:
+            self.send_offset(transaction)
         self.producer.flush()
+
+    def send_offset(self, transaction):
+        """Whatever its timeout, librdkafka can wait for ever on a coordinator that was fenced."""
+        emit("offset", transaction)
+        offsets = [TopicPartition(topics[0], 0, transaction)]
+        group = self.consumer.consumer_group_metadata()
+        sent = in_background(self.producer.send_offsets_to_transaction, offsets, group)
+        sent.result(OFFSET_SECONDS_MAX)
+        self.owes_offset = False
 
     def commit(self, transaction, ending):
         producer = self.producer
