@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
 use std::time::Duration;
 
 use larch_controller::{CreateTopics, NewTopic, Placement};
@@ -35,8 +36,10 @@ fn are_served(rig: &Rig) -> bool {
     (0..PARTITIONS).all(|index| replica::leading(broker, &image, "new", index, None).is_ok())
 }
 
+/// For new replicas. A journal that makes its folder syncs a root too, on another thread.
 fn syncs_a_root(op: Op, path: &Path) -> bool {
-    op == Op::Sync && ["/a", "/b"].map(Path::new).contains(&path)
+    let places = thread::current().name() == Some("larch-admin");
+    op == Op::Sync && places && ["/a", "/b"].map(Path::new).contains(&path)
 }
 
 #[test]
@@ -63,7 +66,7 @@ fn replicas_whose_record_is_slow_to_commit_are_not_synced_again() {
         noted.lock().extend(syncs_a_root(op, path).then(|| path.to_owned()));
         let is_recording = op == Op::Sync && path.starts_with(META) && !noted.lock().is_empty();
         if is_recording && is_slow.swap(false, SeqCst) {
-            std::thread::sleep(STALL);
+            thread::sleep(STALL);
         }
         None
     });
