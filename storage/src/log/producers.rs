@@ -157,7 +157,12 @@ impl Producers {
             Some(last) if epoch == known.epoch => {
                 let same =
                     |old: &&Sent| (old.sequence, old.next_sequence) == (sent, next(header, sent));
-                if let Some(old) = known.recent.iter().find(same) {
+                // No client retries past a marker. After an abort librdkafka may give new records
+                // the numbers of stored ones, and to call those a retry would lose them.
+                let since = self.after_last_marker(id).0;
+                if let Some(old) =
+                    known.recent.iter().filter(|it| it.stored.base >= since).find(same)
+                {
                     return Ok(Some(old.stored));
                 }
                 last.next_sequence

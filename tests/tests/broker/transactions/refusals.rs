@@ -1,8 +1,8 @@
 //! Fenced producers, and requests that are late, repeated or out of place.
 
 use larch_protocol::ErrorCode;
-use larch_tests::Broker;
 use larch_tests::raw::transactor::*;
+use larch_tests::{Broker, Larch};
 
 use super::in_both_styles;
 use crate::support::*;
@@ -64,6 +64,24 @@ fn a_produce_that_is_delayed_past_its_abort_is_refused_and_the_stable_offset_adv
     });
 }
 
+/// librdkafka does this after it aborts a batch that was stored, and never acknowledged.
+#[test]
+fn a_batch_with_the_sequence_numbers_of_an_ended_transactions_is_not_taken_for_a_retry() {
+    let broker = &Larch::start();
+    broker.create_topic("t", 1, &[]);
+    let mut producer = Transactor::start(broker, "x", Style::Old);
+    let mut forgetful = producer.clone();
+    assert_eq!(producer.write(broker, "t", 0, &["aborted"]), Ok(0));
+    assert_eq!(forgetful.clone().write(broker, "t", 0, &["aborted"]), Ok(0));
+    producer.finish(broker, false);
+
+    let reused = forgetful.write(broker, "t", 0, &["new"]);
+    assert_eq!(reused, Err(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER));
+    assert_eq!(producer.write(broker, "t", 0, &["next"]), Ok(2));
+    producer.finish(broker, true);
+    assert_eq!(read_committed(broker, "t", 0), (vec!["next".into()], 4));
+}
+
 fn an_end_that_is_repeated_in_the_next_transaction_is_refused(broker: &dyn Broker, name: &str) {
     broker.create_topic(name, 1, &[]);
     let mut producer = Transactor::start(broker, name, Style::New);
@@ -80,6 +98,9 @@ fn an_end_that_is_repeated_in_the_next_transaction_is_refused(broker: &dyn Broke
 fn an_end_may_be_repeated_but_not_reversed(broker: &dyn Broker, prefix: &str) {
     in_both_styles(broker, prefix, |mut producer, name| {
         assert_eq!(producer.end(broker, true), Err(OUT_OF_PLACE));
+        if producer.style == Style::Old {
+            assert_eq!(producer.end(broker, false), Err(OUT_OF_PLACE));
+        }
         for commits in [true, false] {
             producer.write(broker, name, 0, &["a"]).unwrap();
             let mut echo = producer.clone();
