@@ -11,7 +11,7 @@ use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, message};
 
 use super::Client;
-use super::groups::each_on_its_shard;
+use super::groups::{Freshness, each_on_its_shard};
 use crate::shards;
 
 /// Every ACL operation that applies to a group, as a bit for each: Read, Delete, Describe,
@@ -57,6 +57,7 @@ pub async fn describe_classic(
     use describe_groups_response::DescribedGroup;
     let found = each_on_its_shard::<Groups, _, _>(
         &client.broker,
+        Freshness::Any,
         request.groups,
         |id| id,
         |all, _, id| all.describe_classic(id),
@@ -90,6 +91,7 @@ pub async fn describe_consumer(
     let (broker, ids) = (&client.broker, request.group_ids);
     let found = each_on_its_shard::<Groups, _, _>(
         broker,
+        Freshness::Any,
         ids,
         |id| id,
         |all, _, id| all.describe_consumer(id),
@@ -123,6 +125,7 @@ pub async fn delete(
     let (broker, names) = (&client.broker, request.groups_names);
     let outcomes = each_on_its_shard::<Groups, _, _>(
         broker,
+        Freshness::Any,
         names,
         |id| id,
         |all, now, id| all.delete(now, id),

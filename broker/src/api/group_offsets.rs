@@ -14,7 +14,7 @@ use larch_protocol::wire::offset_fetch_response::{
 use larch_protocol::wire::{OffsetFetchRequest, OffsetFetchResponse};
 
 use super::Client;
-use super::groups::each_on_its_shard;
+use super::groups::{Freshness, each_on_its_shard};
 
 pub async fn fetch(
     client: Arc<Client>,
@@ -26,7 +26,9 @@ pub async fn fetch(
         true => |all, _, it| Ok(all.fetch_offsets(it, true)),
         false => |all, _, it| Ok(all.fetch_offsets(it, false)),
     };
-    let found = each_on_its_shard(&client.broker, asked, |it| &it.group_id, read);
+    // An old offset would have a transaction's work done twice.
+    let freshness = if request.require_stable { Freshness::Latest } else { Freshness::Any };
+    let found = each_on_its_shard(&client.broker, freshness, asked, |it| &it.group_id, read);
     let mut groups = found.await.into_iter().map(|(group_id, outcome)| {
         outcome.unwrap_or_else(|code| {
             message!(OffsetFetchResponseGroup { group_id, error_code: code.0 })

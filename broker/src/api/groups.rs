@@ -128,10 +128,18 @@ fn caller(client: &Client, client_id: String, version: i16) -> Caller {
     Caller { client_id, host, version, may_describe }
 }
 
+/// Whether an answer may come from a coordinator that has been replaced and does not know it.
+#[derive(Clone, Copy)]
+pub(super) enum Freshness {
+    Any,
+    Latest,
+}
+
 /// Runs `step` for each of `items` on the shard of its group or transactional id. One that is named
 /// again is left out, or a small request could ask for a reply of any size.
 pub(super) async fn each_on_its_shard<M: Machine, I: Send + 'static, T: Send + 'static>(
     broker: &Broker,
+    freshness: Freshness,
     items: Vec<I>,
     name: fn(&I) -> &StrBytes,
     step: fn(&mut M, Now, &I) -> Result<T, ErrorCode>,
@@ -142,7 +150,10 @@ pub(super) async fn each_on_its_shard<M: Machine, I: Send + 'static, T: Send + '
         if seen.insert(name.clone()) {
             asked.push(async move {
                 let step = move |machine: &mut M, now| step(machine, now, &item);
-                let outcome = shards::ask(broker, shard_of(&name), step).await;
+                let outcome = match freshness {
+                    Freshness::Any => shards::ask(broker, shard_of(&name), step).await,
+                    Freshness::Latest => shards::ask_latest(broker, shard_of(&name), step).await,
+                };
                 (name, outcome.flatten())
             });
         }

@@ -13,7 +13,7 @@ use larch_protocol::wire::*;
 use larch_protocol::{ErrorCode, message};
 
 use super::Client;
-use super::groups::each_on_its_shard;
+use super::groups::{Freshness, each_on_its_shard};
 use crate::shards;
 
 /// Lists the ids that this broker coordinates. A client asks every broker.
@@ -76,7 +76,9 @@ pub async fn describe(
         true => Err(ErrorCode::INVALID_REQUEST),
         false => all.store().get(id).cloned().ok_or(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND),
     };
-    let found = each_on_its_shard(&client.broker, request.transactional_ids, |id| id, find).await;
+    let found =
+        each_on_its_shard(&client.broker, Freshness::Any, request.transactional_ids, |id| id, find)
+            .await;
     let image = client.broker.image();
     let states = found.into_iter().map(|(transactional_id, entry)| match entry {
         Ok(entry) => message!(described::TransactionState {

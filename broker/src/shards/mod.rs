@@ -20,6 +20,7 @@ pub use topic::{PARTITIONS, find};
 
 use crate::broker::Broker;
 use serve::Job;
+use topic::Term;
 
 /// Most loads are over before a client would have tried again, so a request waits this long.
 const LOAD_PATIENCE: Duration = Duration::from_millis(500);
@@ -92,6 +93,19 @@ pub async fn ask_firmly<M: Machine, T: Send + 'static>(
         desk.must_write = true;
     })
     .await
+}
+
+/// As [`ask_firmly`], for a read. A shard that has too few replicas to write still answers it.
+pub async fn ask_latest<M: Machine, T: Send + 'static>(
+    broker: &Broker,
+    shard: PartitionIndex,
+    step: impl FnOnce(&mut M, Now) -> T + Send + 'static,
+) -> Result<T, ErrorCode> {
+    let replica = Term::now(broker, M::TOPIC, shard).and_then(|term| term.replica().ok());
+    match replica.is_some_and(|it| it.is_short()) {
+        true => ask(broker, shard, step).await,
+        false => ask_firmly(broker, shard, step).await,
+    }
 }
 
 /// As [`ask`], for a request that the machine answers when it is ready.

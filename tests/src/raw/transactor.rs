@@ -270,6 +270,15 @@ pub fn send_offsets(
     coordinated(broker, GROUP_KEY, &request.group_id, request, version, code).map(drop)
 }
 
+/// Asks for a group's offset for partition 0 of `topic`, in versions before 8.
+pub fn offset_request(group: &str, topic: &str, require_stable: bool) -> OffsetFetchRequest {
+    use offset_fetch_request::OffsetFetchRequestTopic;
+    let topic =
+        message!(OffsetFetchRequestTopic { name: topic.into(), partition_indexes: vec![0] });
+    let (group_id, topics) = (group.into(), Some(vec![topic]));
+    message!(OffsetFetchRequest { group_id, topics, require_stable })
+}
+
 /// A group's offset for partition 0 of `topic`, or -1. UNSTABLE_OFFSET_COMMIT is not retried.
 #[track_caller]
 pub fn offset_of(
@@ -278,11 +287,7 @@ pub fn offset_of(
     topic: &str,
     require_stable: bool,
 ) -> Result<i64, ErrorCode> {
-    use offset_fetch_request::OffsetFetchRequestTopic;
-    let topic =
-        message!(OffsetFetchRequestTopic { name: topic.into(), partition_indexes: vec![0] });
-    let (group_id, topics) = (group.into(), Some(vec![topic]));
-    let request = message!(OffsetFetchRequest { group_id, topics, require_stable });
+    let request = offset_request(group, topic, require_stable);
     let reply = coordinated(broker, GROUP_KEY, group, &request, 7, |it| it.error_code)?;
     let found = &reply.topics[0].partitions[0];
     if found.error_code == 0 {

@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use larch_protocol::ErrorCode;
 use larch_protocol::batch::{Marker, batches};
+use larch_protocol::topic_name::{OFFSETS, TRANSACTIONS};
+use larch_protocol::wire::OffsetFetchRequest;
+use larch_tests::raw::request;
 use larch_tests::raw::transactor::*;
+use larch_tests::tools::admin;
 use larch_tests::{Broker, Cluster, UNHURRIED, wait_until};
 use nix::sys::signal::Signal;
 
@@ -63,6 +67,54 @@ fn a_commit_that_was_decided_is_finished_by_the_next_coordinator() {
     cluster[alone].restart();
     producer.wait_state(&cluster[alone], "CompleteCommit");
     assert_eq!(read_committed(&cluster[alone], T, 0), (vec!["a".into()], 2));
+}
+
+#[test]
+fn a_coordinator_that_was_replaced_while_it_slept_gives_no_old_offset_as_stable() {
+    let mut cluster = three().proxied().toml("cluster.replica_lag_max = '2s'").start();
+    cluster.create_on(T, &[1, 2, 3], &[]);
+    let mut producer = Transactor::start(&cluster, "x", Style::New);
+    assert_eq!(offset_of(&cluster, "g", T, true), Ok(-1));
+    cluster.wait_whole();
+    let (sleeper, _) = coordinator(&cluster, GROUP_KEY, "g");
+    let (mut stale, awake) = (cluster[sleeper].connect(), cluster.others(sleeper)[0]);
+    let request = offset_request("g", T, true);
+    assert_eq!(stale.call(&request, 7).error_code, 0);
+    cluster[sleeper].signal(Signal::SIGSTOP);
+    cluster.isolate(sleeper);
+
+    let via = &cluster[awake];
+    let leads = |topic| {
+        let led = via.connect().call(&request::metadata(&[topic], false), 12).topics.remove(0);
+        led.partitions.iter().any(|it| it.leader_id == sleeper)
+    };
+    wait_until("others to lead", || !leads(OFFSETS) && !leads(TRANSACTIONS));
+    producer.commit_offset(via, "g", T, 1).unwrap();
+    producer.finish(via, true);
+    assert_eq!(offset_of(via, "g", T, true), Ok(1));
+
+    stale.send(&request, 7);
+    cluster[sleeper].signal(Signal::SIGCONT);
+    let reply = stale.receive::<OffsetFetchRequest>();
+    let sends_it_on = [ErrorCode::NOT_COORDINATOR, ErrorCode::COORDINATOR_LOAD_IN_PROGRESS];
+    assert!(sends_it_on.contains(&ErrorCode(reply.error_code)), "{reply:?}");
+}
+
+#[test]
+fn a_coordinator_with_too_few_followers_still_gives_stable_offsets() {
+    let mut cluster = three().start();
+    cluster.create_on(T, &[1, 2, 3], &[]);
+    let mut producer = Transactor::start(&cluster, "x", Style::New);
+    producer.commit_offset(&cluster, "g", T, 1).unwrap();
+    producer.finish(&cluster, true);
+    cluster.wait_whole();
+    let (leader, _) = coordinator(&cluster, GROUP_KEY, "g");
+    admin(&cluster[leader], &format!("topic config {OFFSETS} min.insync.replicas=3")).success();
+    let follower = cluster.others(leader)[0];
+    cluster[follower].stop();
+    // This is made later, so its leader has heard that the follower is gone.
+    cluster.create_on("later", &[leader], &[]);
+    assert_eq!(offset_of(&cluster[leader], "g", T, true), Ok(1));
 }
 
 #[test]
