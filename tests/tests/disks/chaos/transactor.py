@@ -1,6 +1,7 @@
 """An application that writes in transactions. It commits each one's number as its group's offset."""
 
 import sys
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from threading import Thread
@@ -73,7 +74,7 @@ class Transactor:
         self.consumer.close()
 
     def transact(self, transaction):
-        producer = self.producer
+        producer, began = self.producer, time.monotonic()
         producer.begin_transaction()
         emit("began", transaction, self.index)
         try:
@@ -84,8 +85,16 @@ class Transactor:
         except KafkaException as exception:
             if not exception.args[0].txn_requires_abort():
                 raise
-        persist(producer.abort_transaction)
-        emit("aborted", transaction)
+        try:
+            persist(producer.abort_transaction)
+            emit("aborted", transaction)
+        except KafkaException as exception:
+            # If no coordinator answers in time, librdkafka aborts what may never have begun.
+            is_late = time.monotonic() - began > TIMEOUT_MS / 1000
+            if not (is_late and exception.args[0].code() == KafkaError.INVALID_TXN_STATE):
+                raise
+            print(self.name, "is replaced, since its transaction never began", file=sys.stderr)
+            self.producer = self.new_instance()
 
     def write(self, transaction):
         for _ in range(self.dice.randrange(2, 12)):
