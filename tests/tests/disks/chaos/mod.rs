@@ -72,6 +72,8 @@ struct Run {
 
 impl Run {
     fn start(length: Duration, seed: u64) -> Run {
+        // Many writers meet more faults in mid-transaction, but need the cores to themselves.
+        let writers = if length > Duration::from_secs(60) { 14 } else { 2 };
         // A longer run has both more and larger segments: 16 KiB in a minute, 88 KiB in thirty.
         let segment_bytes = 16384.0 * (length.as_secs_f64() / 60.0).max(1.0).sqrt();
         let machines = Machines::start(segment_bytes as u64);
@@ -79,7 +81,7 @@ impl Run {
             seed,
             length,
             began: Instant::now(),
-            workload: Workload::start(&machines.cluster, seed),
+            workload: Workload::start(&machines.cluster, seed, writers),
             nemesis: Nemesis::new(seed),
             machines,
             storms: 0,
@@ -133,9 +135,9 @@ impl Run {
 
     /// Waits until the cluster is whole, and returns the offsets below which all replicas agree.
     fn calm(&mut self, victims: &[i32]) -> Ends {
-        let rounds = self.workload.rounds;
+        let rounds = self.workload.rounds.clone();
         let ends = self.workload.wait_progress(RESUMED_RECORDS);
-        self.workload.wait_rounds(rounds);
+        self.workload.wait_rounds(&rounds);
         calm::wait_whole(&mut self.machines, victims, Some(ends));
         note(&format!("the cluster is whole, and its replicas agree below {ends:?}"));
         for node in NODES {

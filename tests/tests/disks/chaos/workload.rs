@@ -11,8 +11,6 @@ use larch_tests::{Broker, Process, Transport, wait_for_ok};
 use super::history::{Event, Step, parse};
 use super::{Ends, PARTITIONS, topic};
 
-const WRITERS: usize = 2;
-
 pub struct Workload {
     process: Process,
     parsed_bytes: u64,
@@ -28,16 +26,16 @@ pub struct Workload {
     pub rounds: Rounds,
 }
 
-pub type Rounds = [u64; WRITERS];
+pub type Rounds = Vec<u64>;
 
 impl Workload {
-    pub fn start(cluster: &dyn Broker, seed: u64) -> Workload {
+    pub fn start(cluster: &dyn Broker, seed: u64, writers: usize) -> Workload {
         let mut python = python();
         python.arg(checkout().join("tests/tests/disks/chaos/workload.py"));
         python.args(Transport::BOTH.map(|it| cluster.bootstrap(it))).arg(cluster.ca());
-        python.args([seed.to_string(), WRITERS.to_string()]).args((0..PARTITIONS).map(topic));
+        python.args([seed.to_string(), writers.to_string()]).args((0..PARTITIONS).map(topic));
         let process = Process::spawn_with(&mut python, Stdio::piped());
-        let (history, ends, commits, aborts, rounds) = Default::default();
+        let (history, ends, commits, aborts) = Default::default();
         Workload {
             process,
             parsed_bytes: 0,
@@ -46,7 +44,7 @@ impl Workload {
             ends,
             commits,
             aborts,
-            rounds,
+            rounds: vec![0; writers],
         }
     }
 
@@ -71,10 +69,10 @@ impl Workload {
     }
 
     /// Waits until each writer has seen more transactions to their end than `before`.
-    pub fn wait_rounds(&mut self, before: Rounds) {
+    pub fn wait_rounds(&mut self, before: &Rounds) {
         wait_for_ok("every writer to end a transaction", || {
             self.watch();
-            let moved = self.rounds.iter().zip(before).all(|(&now, before)| now > before);
+            let moved = self.rounds.iter().zip(before).all(|(now, before)| now > before);
             moved.then_some(()).ok_or(format!("from {before:?} to {:?}", self.rounds))
         })
     }
