@@ -151,6 +151,8 @@ impl Replica {
             LogError::Sequence(
                 SequenceError::NotInTransaction { .. } | SequenceError::InTransaction { .. },
             ) => ErrorCode::INVALID_TXN_STATE,
+            // On this a client aborts and takes a new epoch. On the next, librdkafka would give up.
+            LogError::Sequence(SequenceError::Reused { .. }) => ErrorCode::UNKNOWN_PRODUCER_ID,
             LogError::Sequence(SequenceError::OutOfOrder { .. }) => {
                 ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER
             }

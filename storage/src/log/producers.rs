@@ -29,6 +29,8 @@ pub enum SequenceError {
     StaleEpoch { id: ProducerId, sent: ProducerEpoch, current: ProducerEpoch },
     #[error("producer {id} sent sequence number {sent}, and {expected} comes next")]
     OutOfOrder { id: ProducerId, sent: i32, expected: i32 },
+    #[error("producer {id} sent sequence number {sent}, which it used in an earlier transaction")]
+    Reused { id: ProducerId, sent: i32 },
     #[error("the batch of producer {id} belongs to no transaction that is open in this partition")]
     NotInTransaction { id: ProducerId },
     #[error("producer {id} has a transaction open, and sent a batch outside it")]
@@ -160,9 +162,10 @@ impl Producers {
                 // No client retries past a marker. After an abort librdkafka may give new records
                 // the numbers of stored ones, and to call those a retry would lose them.
                 let since = self.after_last_marker(id).0;
-                if let Some(old) =
-                    known.recent.iter().filter(|it| it.stored.base >= since).find(same)
-                {
+                if known.recent.iter().any(|old| old.sequence == sent && old.stored.base < since) {
+                    return Err(SequenceError::Reused { id, sent });
+                }
+                if let Some(old) = known.recent.iter().find(same) {
                     return Ok(Some(old.stored));
                 }
                 last.next_sequence

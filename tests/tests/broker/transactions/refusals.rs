@@ -75,8 +75,9 @@ fn a_batch_with_the_sequence_numbers_of_an_ended_transactions_is_not_taken_for_a
     assert_eq!(forgetful.clone().write(broker, "t", 0, &["aborted"]), Ok(0));
     producer.finish(broker, false);
 
-    let reused = forgetful.write(broker, "t", 0, &["new"]);
-    assert_eq!(reused, Err(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER));
+    for values in [&["as many"][..], &["more", "records"]] {
+        assert_eq!(forgetful.write(broker, "t", 0, values), Err(ErrorCode::UNKNOWN_PRODUCER_ID));
+    }
     assert_eq!(producer.write(broker, "t", 0, &["next"]), Ok(2));
     producer.finish(broker, true);
     assert_eq!(read_committed(broker, "t", 0), (vec!["next".into()], 4));
