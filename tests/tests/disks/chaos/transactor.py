@@ -46,7 +46,7 @@ class Transactor:
         self.index, self.dice, self.name = index, dice, f"writer{index}"
         self.consumer = Consumer({**PLAIN, "group.id": self.name, "enable.auto.commit": False})
         self.producer = self.new_instance()
-        self.owes_offset = False
+        self.owes_offset, self.last_offset = False, None
 
     def new_instance(self):
         settings = {"transactional.id": self.name, "transaction.timeout.ms": TIMEOUT_MS}
@@ -87,14 +87,15 @@ class Transactor:
                 raise
         try:
             persist(producer.abort_transaction)
-            emit("aborted", transaction)
         except KafkaException as exception:
             # If no coordinator answers in time, librdkafka aborts what may never have begun.
             is_late = time.monotonic() - began > TIMEOUT_MS / 1000
-            if not (is_late and exception.args[0].code() == KafkaError.INVALID_TXN_STATE):
+            is_unknown = exception.args[0].code() == KafkaError.INVALID_TXN_STATE
+            if not (is_late and is_unknown) or self.last_offset == transaction:
                 raise
             print(self.name, "is replaced, since its transaction never began", file=sys.stderr)
             self.producer = self.new_instance()
+        emit("aborted", transaction)
 
     def write(self, transaction):
         for _ in range(self.dice.randrange(2, 12)):
@@ -110,7 +111,7 @@ class Transactor:
         group = self.consumer.consumer_group_metadata()
         sent = in_background(self.producer.send_offsets_to_transaction, offsets, group)
         sent.result(OFFSET_SECONDS_MAX)
-        self.owes_offset = False
+        self.owes_offset, self.last_offset = False, transaction
 
     def commit(self, transaction, ending):
         producer = self.producer
