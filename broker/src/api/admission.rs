@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use bytes::Bytes;
 use larch_controller::Image;
@@ -27,18 +28,37 @@ static LARGE: Semaphore = Semaphore::const_new(1);
 /// A log takes any sequence from a producer that it does not know. So if a producer's first batch
 /// is refused for a moment, the one pipelined behind it would overtake it for good.
 #[derive(Default)]
-pub(super) struct Sequences(HashMap<u64, ProducerStamp>);
+pub(super) struct Sequences(HashMap<u64, Sent>);
+
+struct Sent {
+    next: ProducerStamp,
+    /// Only a transactional batch has one.
+    receipt: Option<Receipt>,
+}
+
+/// Set once a batch is acknowledged.
+pub(super) type Receipt = Arc<AtomicBool>;
 
 impl Sequences {
-    /// Notes a batch, whatever becomes of it, and returns whether it follows the last one noted.
-    fn follows(&mut self, topic: &str, index: i32, header: &Header) -> bool {
-        let Some(stamp) = header.producer else { return false };
+    /// Notes a batch, whatever becomes of it, and returns the last one noted if it follows that.
+    fn note(&mut self, topic: &str, index: i32, header: &Header) -> Option<Sent> {
+        let stamp = header.producer?;
         if self.0.len() >= SEQUENCES_MAX {
             self.0.clear();
         }
-        let key = self.0.hasher().hash_one((topic, index, stamp.id));
         let base_sequence = ProducerStamp::sequence_after(stamp.base_sequence, header.record_count);
-        self.0.insert(key, ProducerStamp { base_sequence, ..stamp }) == Some(stamp)
+        let next = ProducerStamp { base_sequence, ..stamp };
+        let sent = Sent { next, receipt: header.is_transactional().then(Receipt::default) };
+        self.0.insert(self.key(topic, index, stamp), sent).filter(|last| last.next == stamp)
+    }
+
+    /// That of a batch that has just been admitted.
+    pub fn receipt(&self, topic: &str, index: i32, header: &Header) -> Option<Receipt> {
+        self.0.get(&self.key(topic, index, header.producer?))?.receipt.clone()
+    }
+
+    fn key(&self, topic: &str, index: i32, stamp: ProducerStamp) -> u64 {
+        self.0.hasher().hash_one((topic, index, stamp.id))
     }
 }
 
@@ -52,8 +72,8 @@ pub(super) async fn admit(
 ) -> Result<(Arc<Replica>, Admitted), Refusal> {
     let (broker, records) = (&client.broker, data.records.unwrap_or_default());
     let header = Header::parse(&records);
-    let follows =
-        header.as_ref().is_ok_and(|it| client.sequences.lock().follows(topic, data.index, it));
+    let before =
+        header.as_ref().ok().and_then(|it| client.sequences.lock().note(topic, data.index, it));
     if topic_name::is_internal(topic) {
         let why = "only the broker writes to this topic";
         return Err(Refusal::new(ErrorCode::INVALID_TOPIC_EXCEPTION, why));
@@ -75,7 +95,8 @@ pub(super) async fn admit(
         true => batch::admit(records, &rules, now_ms())?,
         false => admit_compressed(records, rules).await?,
     };
-    batch.has_predecessor = follows;
+    batch.has_predecessor = before.is_some();
+    batch.awaits_predecessor = before.and_then(|it| it.receipt).is_some_and(|it| !it.load(SeqCst));
     broker.metrics.produce_bytes.inc_by(batch.bytes().len() as u64);
     Ok((replica, batch))
 }

@@ -1,6 +1,7 @@
 //! Produce.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use larch_protocol::frame::RequestHead;
@@ -61,17 +62,23 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     let queue = |batch: Batch| batch.map(|(replica, batch)| replica.append(batch));
     let (mut responses, mut queued) = (Vec::with_capacity(request.topic_data.len()), Vec::new());
     // The first transactional batch waits for its coordinator's word, and so do all after it.
-    let mut held = Vec::new();
+    let (mut held, mut receipts) = (Vec::new(), Vec::new());
     for topic in request.topic_data {
         let mut partition_responses = Vec::with_capacity(topic.partition_data.len());
         for data in topic.partition_data {
-            partition_responses.push(message!(PartitionProduceResponse { index: data.index }));
+            let index = data.index;
+            partition_responses.push(message!(PartitionProduceResponse { index }));
             let batch = match acks {
                 -1..=1 => admit(client, &image, &topic.name, data, version, acks == ACKS_ALL).await,
                 _ => Err(ErrorCode::INVALID_REQUIRED_ACKS.into()),
             };
-            let is_transactional = batch.as_ref().is_ok_and(|it| it.1.header().is_transactional());
-            match is_transactional || !held.is_empty() {
+            let transactional = batch.as_ref().ok().map(|it| it.1.header());
+            let transactional = transactional.filter(|header| header.is_transactional());
+            if let Some(header) = transactional {
+                let receipt = client.sequences.lock().receipt(&topic.name, index, header);
+                receipts.extend(receipt.map(|it| (queued.len() + held.len(), it)));
+            }
+            match transactional.is_some() || !held.is_empty() {
                 true => held.push(batch),
                 false => queued.push(queue(batch)),
             }
@@ -90,10 +97,14 @@ pub async fn produce(client: &Client, frame: Frame) -> Result<Answer, String> {
     Ok(Box::pin(async move {
         // Older versions cannot name records.
         let mut named = if version < 8 { NAMED_MAX } else { 0 };
-        let mut queued = queued.into_iter();
+        let (mut queued, mut receipts) =
+            (queued.into_iter().enumerate(), receipts.into_iter().peekable());
         for topic in &mut responses {
-            for (response, written) in topic.partition_responses.iter_mut().zip(&mut queued) {
+            for (response, (at, written)) in topic.partition_responses.iter_mut().zip(&mut queued) {
                 let outcome = acknowledged(written, acks, deadline).await;
+                if let Some((_, receipt)) = receipts.next_if(|&(of, _)| of == at) {
+                    receipt.store(outcome.is_ok(), SeqCst);
+                }
                 *response = respond(response.index, outcome, version, &mut named);
             }
         }

@@ -151,6 +151,7 @@ impl Replica {
             LogError::Sequence(
                 SequenceError::NotInTransaction { .. } | SequenceError::InTransaction { .. },
             ) => ErrorCode::INVALID_TXN_STATE,
+            LogError::Sequence(SequenceError::Overtakes { .. }) => ErrorCode::KAFKA_STORAGE_ERROR,
             // On this a client aborts and takes a new epoch. On the next, librdkafka would give up.
             LogError::Sequence(SequenceError::Reused { .. }) => ErrorCode::UNKNOWN_PRODUCER_ID,
             LogError::Sequence(SequenceError::OutOfOrder { .. }) => {

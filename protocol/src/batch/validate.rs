@@ -53,6 +53,9 @@ pub struct Admitted {
     /// Whether its producer is known to have sent the batch before it. It must then not become
     /// that producer's first in a log, or the earlier one could never be stored.
     pub has_predecessor: bool,
+    /// Whether that one is transactional, and has not been acknowledged. This one must then not
+    /// open the transaction in a log.
+    pub awaits_predecessor: bool,
     /// For a batch that may open a transaction: the one that the coordinator says this partition
     /// belongs to (KIP-890). A log refuses the batch unless that [`TxnSerial::is_after`] the serial
     /// of the producer's last marker, since the transaction has then ended meanwhile.
@@ -63,7 +66,14 @@ pub struct Admitted {
 
 impl Admitted {
     pub(super) fn new(header: Header, bytes: Bytes) -> Admitted {
-        Admitted { header, bytes, has_predecessor: false, vouched_for: None, ends_only: None }
+        Admitted {
+            header,
+            bytes,
+            has_predecessor: false,
+            awaits_predecessor: false,
+            vouched_for: None,
+            ends_only: None,
+        }
     }
 
     /// The fixed fields.

@@ -31,6 +31,8 @@ pub enum SequenceError {
     OutOfOrder { id: ProducerId, sent: i32, expected: i32 },
     #[error("producer {id} sent sequence number {sent}, which it used in an earlier transaction")]
     Reused { id: ProducerId, sent: i32 },
+    #[error("the batch before this one of producer {id} was not stored; send them again in order")]
+    Overtakes { id: ProducerId },
     #[error("the batch of producer {id} belongs to no transaction that is open in this partition")]
     NotInTransaction { id: ProducerId },
     #[error("producer {id} has a transaction open, and sent a batch outside it")]
@@ -121,6 +123,10 @@ impl Producers {
             (true, None) => batch.vouched_for.is_some(),
         };
         match belongs && !self.is_overtaken(id, batch) {
+            // Its numbers prove nothing, since an aborted batch may have had the earlier one's.
+            true if batch.awaits_predecessor && transactions.get(id).is_none() => {
+                Err(SequenceError::Overtakes { id })
+            }
             true => sequence,
             false => Err(SequenceError::NotInTransaction { id }),
         }

@@ -1,6 +1,7 @@
 //! Fenced producers, and requests that are late, repeated or out of place.
 
 use larch_protocol::ErrorCode;
+use larch_protocol::wire::ProduceRequest;
 use larch_tests::raw::transactor::*;
 use larch_tests::{Broker, Larch};
 
@@ -81,6 +82,34 @@ fn a_batch_with_the_sequence_numbers_of_an_ended_transactions_is_not_taken_for_a
     assert_eq!(producer.write(broker, "t", 0, &["next"]), Ok(2));
     producer.finish(broker, true);
     assert_eq!(read_committed(broker, "t", 0), (vec!["next".into()], 4));
+}
+
+/// Its client would infer from the acknowledgement that the earlier batch is stored too.
+#[test]
+fn a_batch_behind_a_refused_one_opens_no_transaction_even_if_its_sequence_number_is_next() {
+    let broker = &Larch::start();
+    broker.create_topic("t", 1, &[]);
+    let mut producer = Transactor::start(broker, "x", Style::Old);
+    let reused = producer.produce_request("t", 0, &["first"]);
+    producer.write(broker, "t", 0, &["aborted"]).unwrap();
+    producer.finish(broker, false);
+
+    let mut connection = broker.connect_to_leader("t", 0);
+    let mut send = |request: &ProduceRequest| {
+        ErrorCode(connection.call(request, 9).responses[0].partition_responses[0].error_code)
+    };
+    assert_eq!(send(&reused), OUT_OF_PLACE);
+    producer.add(broker, "t", 0, 3).unwrap();
+    let second = producer.produce_request("t", 0, &["second"]);
+    assert_eq!(send(&second), ErrorCode::KAFKA_STORAGE_ERROR);
+    assert_eq!(read_committed(broker, "t", 0), (vec![], 2));
+
+    // Behind one that was acknowledged, a batch opens the next transaction at the first try.
+    assert_eq!(send(&second), ErrorCode::NONE);
+    assert_eq!(producer.write(broker, "t", 0, &["second"]), Ok(2));
+    producer.finish(broker, true);
+    producer.add(broker, "t", 0, 3).unwrap();
+    assert_eq!(send(&producer.produce_request("t", 0, &["third"])), ErrorCode::NONE);
 }
 
 fn an_end_that_is_repeated_in_the_next_transaction_is_refused(broker: &dyn Broker, name: &str) {
